@@ -1,0 +1,72 @@
+//! What the operating system says about this process and its machine.
+
+use rustix::process::{Resource, getrlimit};
+use std::{fs, io, thread};
+
+/// The host's name, for messages only: it says nothing reliable about addresses.
+pub fn name() -> String {
+    rustix::system::uname().nodename().to_string_lossy().into_owned()
+}
+
+/// Equal for processes that run under one kernel, and so share cores.
+pub fn kernel() -> String {
+    fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_else(|_| name())
+}
+
+/// Equal, under one kernel, for threads that share a loopback interface.
+pub fn network() -> String {
+    let namespace = fs::read_link("/proc/thread-self/ns/net");
+    namespace.map_or_else(|_| name(), |link| link.to_string_lossy().into_owned())
+}
+
+/// The effective user.
+pub fn user() -> u32 {
+    rustix::process::geteuid().as_raw()
+}
+
+/// The id of the process that started this one.
+pub fn parent() -> u32 {
+    std::os::unix::process::parent_id()
+}
+
+/// The cores that this thread may run on, and the cgroup's quota if that allows fewer.
+pub fn cores() -> (Vec<u16>, Option<u16>) {
+    let usable = thread::available_parallelism().map_or(1, |n| n.get() as u16);
+    #[cfg(target_os = "linux")]
+    if let Ok(mask) = rustix::thread::sched_getaffinity(None) {
+        let all = 0..rustix::thread::CpuSet::MAX_CPU as u16;
+        let allowed: Vec<u16> = all.filter(|&core| mask.is_set(core.into())).collect();
+        let quota = (usize::from(usable) < allowed.len()).then_some(usable);
+        return (allowed, quota);
+    }
+    ((0..usable).collect(), None)
+}
+
+/// How many descriptors are open, and how many may be.
+pub fn descriptors() -> (u64, u64) {
+    let open = fs::read_dir("/dev/fd").map_or(0, |entries| entries.count() as u64);
+    (open, getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX))
+}
+
+/// Starts a thread that takes none of the signals meant for the program around it.
+#[allow(unsafe_code)]
+pub fn spawn_quiet<T: Send + 'static>(
+    name: &str,
+    work: impl FnOnce() -> T + Send + 'static,
+) -> io::Result<thread::JoinHandle<T>> {
+    // SAFETY: a signal set is plain data, for which zeroes are valid, and each call gets pointers
+    // to live sets. The new thread inherits the mask, so there is no moment without it.
+    let before = unsafe {
+        let (mut all, mut before) = (std::mem::zeroed(), std::mem::zeroed());
+        libc::sigfillset(&raw mut all);
+        for fault in [libc::SIGSEGV, libc::SIGBUS, libc::SIGFPE, libc::SIGILL, libc::SIGPROF] {
+            libc::sigdelset(&raw mut all, fault);
+        }
+        libc::pthread_sigmask(libc::SIG_BLOCK, &raw const all, &raw mut before);
+        before
+    };
+    let spawned = thread::Builder::new().name(name.to_owned()).spawn(work);
+    // SAFETY: `before` was filled in above.
+    unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, &raw const before, std::ptr::null_mut()) };
+    spawned
+}

@@ -1,0 +1,77 @@
+//! One interface over both transports.
+
+use crate::{Interest, Waiter, shared::Pipe, tcp::Stream};
+use std::io;
+
+/// An ordered byte stream to one peer and back. No method blocks.
+///
+/// Transfers take two slices, so that a header and its payload travel in one write. They return
+/// the bytes moved, which is zero when the link is full or empty.
+#[derive(Debug)]
+pub enum Link {
+    /// A TCP connection.
+    Tcp(Stream),
+    /// A pair of rings in shared memory. It cannot tell that the peer has gone.
+    Shared(Pipe),
+}
+
+impl Link {
+    /// Sends as much of `head`, then `body`, as fits.
+    #[inline]
+    pub fn send(&mut self, head: &[u8], body: &[u8]) -> io::Result<usize> {
+        match self {
+            Self::Tcp(stream) => stream.send(head, body),
+            Self::Shared(pipe) => pipe.send(head, body),
+        }
+    }
+
+    /// Fills as much of `head`, then `body`, as has arrived. The stream's end is an error.
+    #[inline]
+    pub fn recv(&mut self, head: &mut [u8], body: &mut [u8]) -> io::Result<usize> {
+        match self {
+            Self::Tcp(stream) => stream.recv(head, body),
+            Self::Shared(pipe) => pipe.recv(head, body),
+        }
+    }
+
+    /// Whether what was sent would outlive this process. If not, wait for [`Interest::Write`].
+    #[inline]
+    pub fn settle(&mut self) -> io::Result<bool> {
+        match self {
+            Self::Tcp(stream) => stream.settle(),
+            Self::Shared(_) => Ok(true),
+        }
+    }
+
+    /// Makes the next park of `waiter` end when this link is ready.
+    pub fn subscribe(&self, waiter: &mut Waiter, interest: Interest) {
+        // A pipe's peer rings the doorbell, which the waiter always listens to.
+        if let Self::Tcp(stream) = self {
+            waiter.subscribe(stream.descriptor(), interest);
+        }
+    }
+
+    /// Whether the bytes travel through shared memory.
+    #[inline]
+    pub fn is_shared(&self) -> bool {
+        matches!(self, Self::Shared(_))
+    }
+}
+
+/// Copies the front of `bytes` into `head`, then `body`, and returns how many fitted.
+#[inline]
+pub(crate) fn spread(bytes: &[u8], head: &mut [u8], body: &mut [u8]) -> usize {
+    let first = bytes.len().min(head.len());
+    let second = (bytes.len() - first).min(body.len());
+    head[..first].copy_from_slice(&bytes[..first]);
+    body[..second].copy_from_slice(&bytes[first..first + second]);
+    first + second
+}
+
+/// Fills `bytes` from `head`, then `body`, which together must be long enough.
+#[inline]
+pub(crate) fn join(bytes: &mut [u8], head: &[u8], body: &[u8]) {
+    let (first, second) = bytes.split_at_mut(head.len().min(bytes.len()));
+    first.copy_from_slice(&head[..first.len()]);
+    second.copy_from_slice(&body[..second.len()]);
+}

@@ -1,0 +1,130 @@
+//! Rounds in which every member posts once and reads what all the others posted.
+#![allow(unsafe_code)]
+
+use super::segment::Mapping;
+use std::sync::{
+    Arc,
+    atomic::Ordering::{Acquire, Relaxed, Release},
+};
+
+/// What a post says about itself. All the posts of a round must say the same.
+pub type Head = [u64; 4];
+
+/// A slot opens with the round's number and the head. A short payload follows in the same cache
+/// line, and a longer one starts on the next.
+const INLINE_AT: usize = 40;
+const LINE: usize = 64;
+/// The odd size keeps the members' slots out of each other's cache sets.
+pub(super) const SLOT: usize = Board::CAPACITY + 4096 + 256;
+
+/// One member's side of the board.
+///
+/// Each member has two slots, for odd and even rounds. It drafts round r + 1 only after it has seen
+/// everyone's round r, and nobody posts r before it has finished reading r - 1, whose slot the
+/// draft reuses. The borrows of [`open`](Self::open) enforce the second half.
+#[derive(Debug)]
+pub struct Board {
+    mapping: Arc<Mapping>,
+    others: Box<[usize]>,
+    present: Box<[usize]>,
+    /// The last round that this member posted.
+    round: u64,
+    /// How many of `others` are known to have posted it.
+    seen: usize,
+}
+
+impl Board {
+    /// The most bytes in one post.
+    pub const CAPACITY: usize = 1 << 20;
+
+    pub(super) fn new(mapping: Arc<Mapping>, present: &[usize]) -> Self {
+        let others: Box<[usize]> = present.iter().copied().filter(|&m| m != mapping.me).collect();
+        Self { seen: others.len(), others, present: present.into(), mapping, round: 0 }
+    }
+
+    /// The next post, `length` bytes to fill in, and the posts of the round that has just ended.
+    ///
+    /// # Panics
+    /// If that round is not complete, or `length` is over the capacity.
+    #[inline]
+    pub fn open(&mut self, length: usize) -> (&mut [u8], Posts<'_>) {
+        assert!(self.seen == self.others.len());
+        let at = self.payload(self.mapping.me, self.round + 1, length);
+        // SAFETY: everyone has posted the current round, so nobody still reads the one before it,
+        // and nobody reads the next before `post`, which needs this borrow to have ended.
+        (unsafe { self.mapping.bytes_mut(at, length) }, Posts(self))
+    }
+
+    #[inline]
+    fn payload(&self, member: usize, round: u64, length: usize) -> usize {
+        assert!(length <= Self::CAPACITY);
+        let inside = if length <= LINE - INLINE_AT { INLINE_AT } else { LINE };
+        self.mapping.geometry.slot(member, round) + inside
+    }
+
+    /// Publishes the draft, which starts a round.
+    #[inline]
+    pub fn post(&mut self, head: &Head) {
+        assert!(self.seen == self.others.len());
+        self.round += 1;
+        self.seen = 0;
+        let [stamp, words @ ..] = self.header(self.mapping.me);
+        for (word, &value) in words.iter().zip(head) {
+            word.store(value, Relaxed);
+        }
+        stamp.store(self.round, Release);
+        self.mapping.wake(self.others.iter().copied());
+    }
+
+    #[inline]
+    fn header(&self, member: usize) -> &[std::sync::atomic::AtomicU64; 5] {
+        self.mapping.words(self.mapping.geometry.slot(member, self.round))
+    }
+
+    /// Whether the round is complete. An error gives a member whose head differs, and that head.
+    #[inline]
+    pub fn complete(&mut self, head: &Head) -> Result<bool, (usize, Head)> {
+        while let Some(&member) = self.others.get(self.seen) {
+            let [stamp, words @ ..] = self.header(member);
+            if stamp.load(Acquire) != self.round {
+                return Ok(false);
+            }
+            let theirs = words.each_ref().map(|word| word.load(Relaxed));
+            if theirs.iter().zip(head).fold(0, |bits, (a, b)| bits | (a ^ b)) != 0 {
+                return Err((self.place(member), theirs));
+            }
+            self.seen += 1;
+        }
+        Ok(true)
+    }
+
+    /// Asks the member that [`complete`](Self::complete) stopped at to ring when it posts.
+    pub fn announce(&self, waiter: &mut crate::Waiter) {
+        waiter.announce(self.others.get(self.seen).copied());
+    }
+
+    /// The members that have yet to post this round.
+    pub fn missing(&self) -> impl Iterator<Item = usize> {
+        let late = |&&member: &&usize| self.header(member)[0].load(Acquire) != self.round;
+        self.others[self.seen..].iter().filter(late).map(|&member| self.place(member))
+    }
+
+    fn place(&self, member: usize) -> usize {
+        self.present.iter().take_while(|&&other| other != member).count()
+    }
+}
+
+/// The posts of a complete round.
+#[derive(Debug, Clone, Copy)]
+pub struct Posts<'a>(&'a Board);
+
+impl<'a> Posts<'a> {
+    /// What `member` posted, given the length that it drafted.
+    #[inline]
+    pub fn of(self, member: usize, length: usize) -> &'a [u8] {
+        let at = self.0.payload(self.0.present[member], self.0.round, length);
+        // SAFETY: the member reuses this slot only after our next `post`, which needs this borrow
+        // to have ended.
+        unsafe { self.0.mapping.bytes(at, length) }
+    }
+}

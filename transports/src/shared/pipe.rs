@@ -1,0 +1,178 @@
+//! A byte stream between two members.
+//!
+//! A ring has a queue of cache lines, each a stamp, a length and room for a short write, so that a
+//! small message costs one transfer between cores. A longer write goes into the ring's payload, and
+//! its line only announces it.
+#![allow(unsafe_code)]
+
+use super::segment::{APART, Channel, Mapping};
+use crate::link::{join, spread};
+use std::{
+    io::{self, ErrorKind::InvalidData},
+    sync::{
+        Arc,
+        atomic::Ordering::{Acquire, Release},
+    },
+};
+
+const LINE: usize = 64;
+const LINES: u64 = 128;
+const INLINE: usize = LINE - 8;
+/// The reader's position, then the lines.
+pub(super) const CONTROL: usize = APART + LINES as usize * LINE;
+/// The reader can start on a piece of this size while the writer copies the next.
+const PIECE: usize = 32 << 10;
+
+/// How far one end has got, in lines and in payload bytes.
+#[derive(Debug, Default, Clone, Copy)]
+struct Position {
+    lines: u64,
+    bytes: u64,
+}
+
+impl Position {
+    fn line(self, ring: usize) -> usize {
+        ring + APART + (self.lines % LINES) as usize * LINE
+    }
+
+    /// Differs from the stamp that the same line had a lap ago, and from fresh memory.
+    fn stamp(self) -> u32 {
+        (self.lines + 1) as u32
+    }
+
+    /// Where a write of `length` bytes at this position keeps them.
+    fn contents(self, ring: usize, capacity: usize, length: usize) -> usize {
+        if length <= INLINE { self.line(ring) + 8 } else { ring + CONTROL + self.within(capacity) }
+    }
+
+    fn within(self, capacity: usize) -> usize {
+        self.bytes as usize & (capacity - 1)
+    }
+
+    fn advance(&mut self, length: usize) {
+        self.lines += 1;
+        if length > INLINE {
+            self.bytes += length.next_multiple_of(LINE) as u64;
+        }
+    }
+}
+
+/// This member's end of the two rings that it shares with one peer.
+///
+/// What lies between the reader's published position and the last stamped line belongs to the
+/// reader, and the rest to the writer.
+#[derive(Debug)]
+pub struct Pipe {
+    mapping: Arc<Mapping>,
+    peer: usize,
+    outgoing: usize,
+    incoming: usize,
+    written: Position,
+    /// The peer's position when last seen. It is read again only when the ring looks full.
+    freed: Position,
+    read: Position,
+    /// The bytes already taken from the write at `read`.
+    taken: usize,
+}
+
+impl Pipe {
+    pub(super) fn new(mapping: Arc<Mapping>, channel: Channel, peer: usize) -> Self {
+        let outgoing = mapping.geometry.ring(channel, mapping.me, peer);
+        let incoming = mapping.geometry.ring(channel, peer, mapping.me);
+        let start = Position::default();
+        Self {
+            mapping,
+            peer,
+            outgoing,
+            incoming,
+            written: start,
+            freed: start,
+            read: start,
+            taken: 0,
+        }
+    }
+
+    /// How much of `wanted` the next write can hold.
+    #[inline]
+    fn room(&self, wanted: usize) -> usize {
+        let capacity = self.mapping.geometry.ring;
+        if self.written.lines - self.freed.lines == LINES {
+            0
+        } else if wanted <= INLINE {
+            wanted
+        } else {
+            let free = capacity - (self.written.bytes - self.freed.bytes) as usize;
+            wanted.min(free).min(capacity - self.written.within(capacity))
+        }
+    }
+
+    #[inline]
+    pub(crate) fn send(&mut self, head: &[u8], body: &[u8]) -> io::Result<usize> {
+        let capacity = self.mapping.geometry.ring;
+        let wanted = (head.len() + body.len()).min(PIECE);
+        if self.room(wanted) < wanted {
+            let [lines, bytes] =
+                self.mapping.words(self.outgoing).each_ref().map(|w| w.load(Acquire));
+            let bytes_fit = (self.freed.bytes..=self.written.bytes).contains(&bytes);
+            if !bytes_fit || !(self.freed.lines..=self.written.lines).contains(&lines) {
+                return Err(InvalidData.into());
+            }
+            self.freed = Position { lines, bytes };
+        }
+        let length = self.room(wanted);
+        if length == 0 {
+            return Ok(0);
+        }
+        let at = self.written.contents(self.outgoing, capacity, length);
+        // SAFETY: `room` keeps to what the reader has freed, and it reads none of that before the
+        // stamp below.
+        join(unsafe { self.mapping.bytes_mut(at, length) }, head, body);
+        let [word] = self.mapping.words(self.written.line(self.outgoing));
+        word.store(u64::from(self.written.stamp()) << 32 | length as u64, Release);
+        self.written.advance(length);
+        self.mapping.wake([self.peer].into_iter());
+        Ok(length)
+    }
+
+    #[inline]
+    pub(crate) fn recv(&mut self, head: &mut [u8], body: &mut [u8]) -> io::Result<usize> {
+        let capacity = self.mapping.geometry.ring;
+        let [word] = self.mapping.words(self.read.line(self.incoming));
+        let word = word.load(Acquire);
+        if (word >> 32) as u32 != self.read.stamp() {
+            return Ok(0);
+        }
+        let length = word as u32 as usize;
+        if length <= self.taken || length > capacity - self.read.within(capacity) {
+            return Err(InvalidData.into());
+        }
+        let at = self.read.contents(self.incoming, capacity, length);
+        // SAFETY: the write is stamped, and the writer leaves it alone until it is freed below.
+        let moved = spread(&unsafe { self.mapping.bytes(at, length) }[self.taken..], head, body);
+        self.taken += moved;
+        if self.taken == length {
+            self.taken = 0;
+            self.read.advance(length);
+            // Freeing costs a fence, so short writes are freed a quarter of the queue at a time.
+            if length > INLINE || self.read.lines.is_multiple_of(LINES / 4) {
+                let [lines, bytes] = self.mapping.words(self.incoming);
+                lines.store(self.read.lines, Release);
+                bytes.store(self.read.bytes, Release);
+                self.mapping.wake([self.peer].into_iter());
+            }
+        }
+        Ok(moved)
+    }
+
+    #[cfg(test)]
+    pub(super) fn scribble(&self, random: &mut fastrand::Rng) {
+        let [line] = self.mapping.words(self.read.line(self.incoming));
+        line.store(
+            u64::from(self.read.stamp()) << 32 | u64::from(random.u32(..) >> random.u32(..32)),
+            Release,
+        );
+        for word in self.mapping.words::<2>(self.outgoing) {
+            word.store(random.u64(..) >> random.u32(..64), Release);
+        }
+    }
+}

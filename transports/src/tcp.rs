@@ -1,0 +1,210 @@
+//! TCP sockets, driven by the caller with no reactor in between.
+
+use crate::link::{join, spread};
+use rustix::net::RecvFlags;
+use socket2::{Domain, SockRef, Socket, Type};
+use std::{
+    io::{self, ErrorKind, IoSlice, IoSliceMut},
+    net::{Shutdown, SocketAddr, TcpListener, TcpStream},
+    os::fd::{AsFd, AsRawFd, RawFd},
+    sync::Arc,
+};
+
+/// Up to this size, joining two slices on the stack is cheaper than a vectored system call.
+const JOINED: usize = 256;
+/// This much fits any receiver's first window, so it leaves the host without being read.
+const UNCHECKED: usize = 32 << 10;
+
+/// Listens on `address`, for IPv4 too if it is IPv6's wildcard.
+pub fn listen(address: SocketAddr) -> io::Result<TcpListener> {
+    let socket = open(address)?;
+    if address.is_ipv6() {
+        socket.set_only_v6(false)?;
+    }
+    socket.bind(&address.into())?;
+    // The kernel caps this at its own limit. Every rank may dial at the same moment.
+    socket.listen(i32::from(i16::MAX))?;
+    Ok(socket.into())
+}
+
+/// Connects to `address`.
+pub async fn connect(address: SocketAddr) -> io::Result<tokio::net::TcpStream> {
+    let socket = tokio::net::TcpSocket::from_std_stream(open(address)?.into());
+    let stream = socket.connect(address).await?;
+    stream.set_nodelay(true)?;
+    Ok(stream)
+}
+
+fn open(address: SocketAddr) -> io::Result<Socket> {
+    let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
+    // Dialling sockets need it too, or their TIME_WAIT keeps a later listener off the port.
+    socket.set_reuse_address(true)?;
+    socket.set_nonblocking(true)?;
+    // On loopback nothing is lost or queued, and the pacing of BBR only adds timers. It has to be
+    // chosen before connecting, because a socket that was ever paced stays so.
+    #[cfg(target_os = "linux")]
+    if address.ip().is_loopback() {
+        let _ = socket.set_tcp_congestion(b"reno");
+    }
+    Ok(socket)
+}
+
+/// Writes what fits into a non-blocking socket, and never raises SIGPIPE.
+pub fn send_now(socket: &impl AsFd, bytes: &[u8]) -> io::Result<usize> {
+    moved(rustix::net::send(socket, bytes, no_signal()).map_err(Into::into))
+}
+
+fn no_signal() -> rustix::net::SendFlags {
+    rustix::net::SendFlags::from_bits_retain(libc::MSG_NOSIGNAL as u32)
+}
+
+#[inline]
+fn moved(result: io::Result<usize>) -> io::Result<usize> {
+    match result {
+        Err(error) if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) => {
+            Ok(0)
+        }
+        other => other,
+    }
+}
+
+/// A connected socket that carries data.
+#[derive(Debug)]
+pub struct Stream {
+    socket: Arc<TcpStream>,
+    /// Bytes sent since the kernel's queue was last seen empty.
+    unchecked: usize,
+    settling: bool,
+}
+
+impl Stream {
+    /// Takes `stream` away from its reactor, which would otherwise be woken by every packet.
+    pub fn new(stream: tokio::net::TcpStream) -> io::Result<Self> {
+        stream.set_nodelay(true)?;
+        Ok(Self { socket: Arc::new(stream.into_std()?), unchecked: 0, settling: false })
+    }
+
+    /// A view of this socket for another thread.
+    pub fn gauge(&self) -> Gauge {
+        Gauge(Arc::downgrade(&self.socket))
+    }
+
+    pub(crate) fn descriptor(&self) -> RawFd {
+        self.socket.as_raw_fd()
+    }
+
+    pub(crate) fn send(&mut self, head: &[u8], body: &[u8]) -> io::Result<usize> {
+        let (socket, total) = (&*self.socket, head.len() + body.len());
+        let sent = if head.is_empty() {
+            send_now(socket, body)
+        } else if total <= JOINED {
+            let mut joined = [0; JOINED];
+            join(&mut joined[..total], head, body);
+            send_now(socket, &joined[..total])
+        } else {
+            let slices = [IoSlice::new(head), IoSlice::new(body)];
+            moved(SockRef::from(socket).send_vectored_with_flags(&slices, libc::MSG_NOSIGNAL))
+        }?;
+        self.unchecked += sent;
+        Ok(sent)
+    }
+
+    pub(crate) fn recv(&mut self, head: &mut [u8], body: &mut [u8]) -> io::Result<usize> {
+        let (socket, total) = (&*self.socket, head.len() + body.len());
+        let recv =
+            |into: &mut [u8]| rustix::net::recv(socket, into, RecvFlags::empty()).map(|(n, _)| n);
+        let received = if head.is_empty() {
+            recv(body)
+        } else if total <= JOINED {
+            let mut joined = [0; JOINED];
+            recv(&mut joined[..total]).map(|n| spread(&joined[..n], head, body))
+        } else {
+            let slices = &mut [IoSliceMut::new(head), IoSliceMut::new(body)];
+            rustix::net::recvmsg(socket, slices, &mut Default::default(), RecvFlags::empty())
+                .map(|message| message.bytes)
+        };
+        match received {
+            Ok(0) if total > 0 => Err(ErrorKind::UnexpectedEof.into()),
+            other => moved(other.map_err(Into::into)),
+        }
+    }
+
+    /// The kernel drops a dead process's unsent bytes at once if it had unread input, and
+    /// otherwise after a minute or two behind a closed window.
+    #[inline]
+    pub(crate) fn settle(&mut self) -> io::Result<bool> {
+        if self.unchecked < UNCHECKED {
+            return Ok(true);
+        }
+        let settled = queue::unsent(&self.socket) == 0;
+        if settled {
+            self.unchecked = 0;
+        } else if let Some(error) = self.socket.take_error()? {
+            return Err(error);
+        }
+        if self.settling == settled {
+            self.settling = !settled;
+            queue::writable_only_when_empty(&self.socket, self.settling)?;
+        }
+        Ok(settled)
+    }
+}
+
+/// Lets another thread inspect or end a [`Stream`] without keeping it open.
+#[derive(Debug, Clone)]
+pub struct Gauge(std::sync::Weak<TcpStream>);
+
+impl Gauge {
+    /// Whether the peer's host has yet to acknowledge some bytes.
+    pub fn has_backlog(&self) -> bool {
+        self.0.upgrade().is_some_and(|socket| queue::unacknowledged(&socket) > 0)
+    }
+
+    /// Ends the stream for the peer, even if a forked child holds a copy of the socket.
+    pub fn end(&self) {
+        if let Some(socket) = self.0.upgrade() {
+            let _ = socket.shutdown(Shutdown::Write);
+        }
+    }
+}
+
+#[cfg(target_os = "linux")]
+#[allow(unsafe_code)]
+mod queue {
+    use super::*;
+
+    fn length(socket: &TcpStream, request: libc::Ioctl) -> libc::c_int {
+        let mut bytes: libc::c_int = 0;
+        // SAFETY: both requests write one int, and the descriptor is open.
+        unsafe { libc::ioctl(socket.as_raw_fd(), request, &raw mut bytes) };
+        bytes
+    }
+
+    pub fn unsent(socket: &TcpStream) -> libc::c_int {
+        length(socket, libc::SIOCOUTQNSD as libc::Ioctl)
+    }
+
+    pub fn unacknowledged(socket: &TcpStream) -> libc::c_int {
+        length(socket, libc::TIOCOUTQ)
+    }
+
+    pub fn writable_only_when_empty(socket: &TcpStream, on: bool) -> io::Result<()> {
+        // Zero restores the system's default.
+        SockRef::from(socket).set_tcp_notsent_lowat(on.into())
+    }
+}
+
+#[cfg(not(target_os = "linux"))]
+mod queue {
+    use super::*;
+
+    pub fn unsent(_: &TcpStream) -> libc::c_int {
+        0
+    }
+
+    pub use unsent as unacknowledged;
+
+    pub fn writable_only_when_empty(_: &TcpStream, _: bool) -> io::Result<()> {
+        Ok(())
+    }
+}

@@ -1,0 +1,207 @@
+//! The adaptive wait: spin if there is a core to spare, yield while that is cheap, then park.
+
+use crate::{Bell, shared::Doorbell};
+use mio::unix::SourceFd;
+use std::{
+    future::poll_fn,
+    io,
+    os::fd::RawFd,
+    sync::Arc,
+    task::Poll,
+    time::{Duration, Instant},
+};
+use tokio::{io::unix::AsyncFd, runtime::Handle};
+
+/// Long enough for a peer to finish a block, and to come out of a park of its own.
+const SPIN: Duration = Duration::from_micros(100);
+/// Reading the clock costs as much as a look at shared memory.
+const SPINS_PER_CLOCK: u32 = 32;
+const YIELDS: u32 = 48;
+/// A yield this slow gave a whole time slice to an unrelated program.
+const SLOW_YIELD: Duration = Duration::from_micros(500);
+const YIELD_BAN: Duration = Duration::from_millis(100);
+
+/// What a link is waited on for.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Interest {
+    /// Bytes to receive.
+    Read,
+    /// Room to send.
+    Write,
+}
+
+/// How far one wait has got. Start a new one after any progress.
+#[derive(Debug, Default)]
+pub struct Patience {
+    spins: u32,
+    yields: u32,
+    since: Option<Instant>,
+    spun: bool,
+}
+
+/// The waiting side of one rank.
+#[derive(Debug)]
+pub struct Waiter {
+    bell: Arc<Bell>,
+    doorbell: Option<Doorbell>,
+    may_spin: bool,
+    blocking: bool,
+    yield_ban: Option<Instant>,
+    subscribed: Vec<libc::pollfd>,
+    /// A poll set that holds sockets only during a park, so that no packet wakes a reactor while
+    /// the caller spins.
+    parking: AsyncFd<mio::Poll>,
+}
+
+impl Waiter {
+    /// An async park is woken by `reactor`, so the caller's executor can be of any kind.
+    pub fn new(bell: Arc<Bell>, may_spin: bool, reactor: &Handle) -> io::Result<Self> {
+        let _inside = reactor.enter();
+        let (set, readable) = (mio::Poll::new()?, tokio::io::Interest::READABLE);
+        // SAFETY: the poll set owns its descriptor, and is never replaced.
+        #[allow(unsafe_code)]
+        let parking = unsafe { AsyncFd::register_with_interest(set, readable) }?;
+        let subscribed = Vec::with_capacity(16);
+        Ok(Self {
+            bell,
+            doorbell: None,
+            may_spin,
+            blocking: false,
+            yield_ban: None,
+            subscribed,
+            parking,
+        })
+    }
+
+    /// Also wakes for the peers in shared memory.
+    pub fn set_doorbell(&mut self, doorbell: Doorbell) {
+        self.doorbell = Some(doorbell);
+    }
+
+    /// Chooses between parking the thread and parking the task.
+    pub fn set_blocking(&mut self, blocking: bool) {
+        self.blocking = blocking;
+    }
+
+    /// Whether a park blocks the thread.
+    #[inline]
+    pub fn is_blocking(&self) -> bool {
+        self.blocking
+    }
+
+    /// Makes room to park on `links` links without allocating.
+    pub fn reserve(&mut self, links: usize) {
+        self.subscribed.reserve(links + 2);
+    }
+
+    /// Spins or yields once, or returns false if it is time to park.
+    #[inline]
+    pub fn pause(&mut self, patience: &mut Patience) -> bool {
+        if self.may_spin && !patience.spun {
+            patience.spins += 1;
+            if patience.spins.is_multiple_of(SPINS_PER_CLOCK) {
+                let now = Instant::now();
+                patience.spun = now - *patience.since.get_or_insert(now) > SPIN;
+            }
+            std::hint::spin_loop();
+            return true;
+        }
+        self.try_yield(patience)
+    }
+
+    fn try_yield(&mut self, patience: &mut Patience) -> bool {
+        if patience.yields >= YIELDS {
+            return false;
+        }
+        let before = Instant::now();
+        if self.yield_ban.is_some_and(|until| before < until) {
+            patience.yields = YIELDS;
+            return false;
+        }
+        patience.yields += 1;
+        std::thread::yield_now();
+        let after = Instant::now();
+        self.yield_ban = (after - before > SLOW_YIELD).then(|| after + YIELD_BAN);
+        true
+    }
+
+    /// Asks one peer in shared memory, or all, to ring. Look once more before parking.
+    pub fn announce(&mut self, peer: Option<usize>) {
+        if let Some(doorbell) = &self.doorbell {
+            doorbell.announce(peer);
+        }
+    }
+
+    pub(crate) fn subscribe(&mut self, fd: RawFd, interest: Interest) {
+        let events = if interest == Interest::Read { libc::POLLIN } else { libc::POLLOUT };
+        match self.subscribed.last_mut() {
+            Some(last) if last.fd == fd => last.events |= events,
+            _ => self.subscribed.push(libc::pollfd { fd, events, revents: 0 }),
+        }
+    }
+
+    /// Sleeps until a subscribed link is ready or a bell rings. It may also wake for no reason.
+    pub async fn park(&mut self) -> io::Result<()> {
+        self.subscribe(self.bell.descriptor(), Interest::Read);
+        if let Some(doorbell) = &self.doorbell {
+            self.subscribe(doorbell.descriptor(), Interest::Read);
+        }
+        let parked = Parked(self);
+        if parked.0.blocking {
+            return poll(&mut parked.0.subscribed, -1);
+        }
+        parked.0.park_task().await?;
+        poll(&mut parked.0.subscribed, 0)
+    }
+
+    async fn park_task(&self) -> io::Result<()> {
+        for entry in &self.subscribed {
+            let interest = match entry.events {
+                libc::POLLIN => mio::Interest::READABLE,
+                libc::POLLOUT => mio::Interest::WRITABLE,
+                _ => mio::Interest::READABLE | mio::Interest::WRITABLE,
+            };
+            let registry = self.parking.get_ref().registry();
+            registry.register(&mut SourceFd(&entry.fd), mio::Token(0), interest)?;
+        }
+        poll_fn(|context| {
+            let mut ready = std::task::ready!(self.parking.poll_read_ready(context))?;
+            ready.clear_ready();
+            Poll::Ready(Ok(()))
+        })
+        .await
+    }
+}
+
+/// Tidies up after a park, even one whose future is dropped.
+struct Parked<'a>(&'a mut Waiter);
+
+impl Drop for Parked<'_> {
+    fn drop(&mut self) {
+        let Waiter { bell, doorbell, blocking, subscribed, parking, .. } = &mut *self.0;
+        for entry in subscribed.drain(..) {
+            if !*blocking {
+                let _ = parking.get_ref().registry().deregister(&mut SourceFd(&entry.fd));
+            }
+            match &doorbell {
+                _ if entry.revents == 0 => {}
+                Some(doorbell) if doorbell.descriptor() == entry.fd => doorbell.silence(),
+                _ if bell.descriptor() == entry.fd => bell.silence(),
+                _ => {}
+            }
+        }
+        if let Some(doorbell) = doorbell {
+            doorbell.withdraw();
+        }
+    }
+}
+
+#[allow(unsafe_code)]
+fn poll(entries: &mut [libc::pollfd], timeout_ms: libc::c_int) -> io::Result<()> {
+    // SAFETY: the pointer and the length describe one live slice.
+    let result = unsafe { libc::poll(entries.as_mut_ptr(), entries.len() as _, timeout_ms) };
+    match (result < 0).then(io::Error::last_os_error) {
+        Some(error) if error.kind() != io::ErrorKind::Interrupted => Err(error),
+        _ => Ok(()),
+    }
+}
