@@ -1,1 +1,40 @@
-//! Stores.
+//! Key-value stores through which the ranks of an allhands job find each other.
+//!
+//! [`open`] picks a backend by URL, and anything that implements [`Store`] will do as well.
+//! Calls need a tokio runtime with I/O and time enabled; one thread is enough. No store keeps a
+//! connection between calls, so one store may serve several runtimes.
+//!
+//! ```
+//! # tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap().block_on(async {
+//! use allhands_rendezvous::{MemoryStore, Store};
+//! use std::time::Duration;
+//!
+//! let store = MemoryStore::new();
+//! store.set("greeting", b"hello").await?;
+//! assert_eq!(store.wait(&["greeting"], Duration::from_secs(5)).await?, [b"hello"]);
+//! # Ok::<(), allhands_rendezvous::StoreError>(()) }).unwrap();
+//! ```
+
+mod backend;
+pub mod conformance;
+mod error;
+mod file;
+#[cfg(feature = "http")]
+mod http;
+mod memory;
+mod name;
+mod open;
+mod prefixed;
+mod retry;
+mod store;
+mod torch;
+
+pub use async_trait::async_trait;
+pub use error::{StoreError, StoreErrorKind};
+#[cfg(feature = "http")]
+pub use http::server::Server;
+pub use memory::MemoryStore;
+pub use open::{open, open_folder};
+pub use prefixed::Prefixed;
+pub use retry::retry;
+pub use store::Store;

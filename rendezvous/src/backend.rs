@@ -1,0 +1,86 @@
+//! What the stores behind a URL share: safe names, the limit on values, and errors that say where.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_trait::async_trait;
+
+use crate::error::{Result, StoreError};
+use crate::store::{Store, check_length};
+use crate::{name, retry};
+
+/// Storage for values under names from [`name::encode`]. Each call is one attempt.
+#[async_trait]
+pub(crate) trait Backend: Send + Sync + 'static {
+    async fn write(&self, name: &str, value: &[u8]) -> Result<()>;
+
+    /// A backend that can wait for a missing name may do so for up to `hold`.
+    async fn read(&self, name: &str, hold: Duration) -> Result<Option<Vec<u8>>>;
+
+    async fn remove(&self, name: &str) -> Result<()>;
+
+    /// Text that must not appear in an error, even if a server or a library echoes it.
+    fn secrets(&self) -> Vec<String> {
+        Vec::new()
+    }
+}
+
+pub(crate) fn into_store(backend: impl Backend, location: String) -> Arc<dyn Store> {
+    Arc::new(Located { backend, location })
+}
+
+struct Located<B> {
+    backend: B,
+    location: String,
+}
+
+impl<B: Backend> Located<B> {
+    async fn call<T>(
+        &self,
+        verb: &str,
+        key: &str,
+        call: impl Future<Output = Result<T>>,
+    ) -> Result<T> {
+        retry::note_call(&self.location);
+        call.await.map_err(|error| {
+            let secrets = self.backend.secrets().into_iter().filter(|secret| !secret.is_empty());
+            let cause =
+                secrets.fold(error.to_string(), |text, secret| text.replace(&secret, "***"));
+            StoreError::new(
+                error.kind(),
+                format!("cannot {verb} {key:?} in {}: {cause}", self.location),
+            )
+        })
+    }
+
+    async fn read(&self, key: &str, hold: Duration) -> Result<Option<Vec<u8>>> {
+        self.call("read", key, self.backend.read(&name::encode(key), hold)).await
+    }
+}
+
+#[async_trait]
+impl<B: Backend> Store for Located<B> {
+    async fn set(&self, key: &str, value: &[u8]) -> Result<()> {
+        let write = async {
+            check_length(value.len() as u64)?;
+            self.backend.write(&name::encode(key), value).await
+        };
+        self.call("write", key, write).await
+    }
+
+    async fn get(&self, key: &str) -> Result<Option<Vec<u8>>> {
+        self.read(key, Duration::ZERO).await
+    }
+
+    async fn delete(&self, key: &str) -> Result<()> {
+        self.call("delete", key, self.backend.remove(&name::encode(key))).await
+    }
+
+    async fn wait(&self, keys: &[&str], timeout: Duration) -> Result<Vec<Vec<u8>>> {
+        retry::wait(&self.location, keys, timeout, |index, hold| self.read(keys[index], hold)).await
+    }
+
+    fn location(&self) -> String {
+        self.location.clone()
+    }
+}

@@ -1,0 +1,114 @@
+//! Requests and their errors, for every backend that speaks HTTP.
+
+use std::error::Error;
+
+use reqwest::{Client, ClientBuilder, RequestBuilder, StatusCode};
+use tokio::sync::OnceCell;
+
+use crate::error::{Result, StoreError, StoreErrorKind};
+use crate::store::check_length;
+
+/// Starts a client. Only a `secure` one loads the system's certificates, which is slow.
+#[cfg_attr(not(feature = "https"), expect(unused_variables))]
+pub(crate) fn builder(secure: bool) -> Result<ClientBuilder> {
+    // A pooled connection belongs to the runtime that made it, and hangs while that one is idle.
+    let builder =
+        Client::builder().pool_max_idle_per_host(0).redirect(reqwest::redirect::Policy::none());
+    #[cfg(feature = "https")]
+    let builder = builder.tls_backend_preconfigured(tls(secure).map_err(StoreError::invalid)?);
+    Ok(builder)
+}
+
+/// Names its own provider, so that the process's default is neither needed nor changed.
+#[cfg(feature = "https")]
+fn tls(secure: bool) -> std::result::Result<rustls::ClientConfig, rustls::Error> {
+    use rustls_platform_verifier::BuilderVerifierExt;
+
+    #[allow(deprecated, reason = "ring lacks post-quantum key exchange, but needs no cmake")]
+    let provider = rustls::crypto::ring::default_provider().into();
+    let config = rustls::ClientConfig::builder_with_provider(provider)
+        .with_safe_default_protocol_versions()?;
+    let config = match secure {
+        true => config.with_platform_verifier()?,
+        false => config.with_root_certificates(rustls::RootCertStore::empty()),
+    };
+    Ok(config.with_no_client_auth())
+}
+
+/// A client for servers within the cluster, which ignores proxy variables. Built on first use.
+pub(crate) struct Direct {
+    secure: bool,
+    client: OnceCell<Client>,
+}
+
+impl Direct {
+    pub(crate) fn new(secure: bool) -> Self {
+        Self { secure, client: OnceCell::new() }
+    }
+
+    pub(crate) async fn get(&self) -> Result<&Client> {
+        self.client
+            .get_or_try_init(|| async { builder(self.secure)?.no_proxy().build().map_err(failed) })
+            .await
+    }
+}
+
+pub(crate) struct Reply {
+    pub(crate) status: StatusCode,
+    pub(crate) body: Vec<u8>,
+}
+
+pub(crate) async fn send(request: RequestBuilder) -> Result<Reply> {
+    let mut response = request.send().await.map_err(failed)?;
+    let mut body = Vec::new();
+    while let Some(chunk) = response.chunk().await.map_err(failed)? {
+        check_length((body.len() + chunk.len()) as u64)?;
+        body.extend_from_slice(&chunk);
+    }
+    Ok(Reply { status: response.status(), body })
+}
+
+impl Reply {
+    /// The error for a reply that the caller did not want.
+    pub(crate) fn refusal(&self) -> StoreError {
+        let mut text = format!("the server answered {}", self.status);
+        let detail = excerpt(&String::from_utf8_lossy(&self.body));
+        if !detail.is_empty() && !detail.starts_with('<') {
+            text = format!("{text}: {detail}");
+        }
+        StoreError::new(kind_of_status(self.status), text)
+    }
+}
+
+/// The start of a server's message, fit for one line of a log.
+pub(crate) fn excerpt(message: &str) -> String {
+    let line = message.trim().lines().next().unwrap_or_default();
+    line.chars().filter(|c| !c.is_control()).take(300).collect()
+}
+
+pub(crate) fn kind_of_status(status: StatusCode) -> StoreErrorKind {
+    match status.as_u16() {
+        401 | 403 | 407 => StoreErrorKind::Denied,
+        501 | 505 | 507 => StoreErrorKind::Invalid,
+        408 | 425 | 429 | 500.. => StoreErrorKind::Unavailable,
+        _ => StoreErrorKind::Invalid,
+    }
+}
+
+/// The error for a request that got no whole reply.
+pub(crate) fn failed(error: reqwest::Error) -> StoreError {
+    // The URL may hold a token.
+    let error = error.without_url();
+    let cause = root_cause(&error);
+    #[cfg(feature = "https")]
+    if cause.is::<rustls::Error>() {
+        return StoreError::new(StoreErrorKind::Denied, format!("TLS failed: {cause}"));
+    }
+    if error.is_builder() { StoreError::invalid(cause) } else { StoreError::unavailable(cause) }
+}
+
+fn root_cause<'a>(error: &'a (dyn Error + 'static)) -> &'a (dyn Error + 'static) {
+    // An I/O error's `source` skips the error that it wraps.
+    let wrapped = error.downcast_ref::<std::io::Error>().and_then(std::io::Error::get_ref);
+    wrapped.map(|inner| inner as &dyn Error).or_else(|| error.source()).map_or(error, root_cause)
+}

@@ -1,0 +1,142 @@
+//! Chooses a backend by URL.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use percent_encoding::percent_decode_str;
+use url::Url;
+
+use crate::backend::into_store;
+use crate::error::{Result, StoreError};
+use crate::{Store, file, torch};
+
+/// Each scheme, with the cargo feature that it needs.
+const SCHEMES: [(&str, Option<&str>); 11] = [
+    ("file", None),
+    ("tcp", None),
+    ("http", Some("http")),
+    ("https", Some("https")),
+    ("hdfs", Some("hdfs")),
+    ("webhdfs", Some("webhdfs")),
+    ("swebhdfs", Some("webhdfs")),
+    ("s3", Some("s3")),
+    ("gs", Some("gcs")),
+    ("az", Some("azure")),
+    ("redis", Some("redis")),
+];
+
+/// Opens the store at `url`. It contacts nothing, and needs no runtime.
+///
+/// | URL | Feature |
+/// |---|---|
+/// | `file:///folder`, or a folder's path | |
+/// | `tcp://host:port` (PyTorch's TCPStore) | |
+/// | `http://host:port/scope`, `https://…` | `http`, `https` (default) |
+/// | `hdfs://namenode:port/path` | `hdfs` |
+/// | `webhdfs://namenode:port/path`, `swebhdfs://…` | `webhdfs` |
+/// | `s3://bucket/path`, `gs://…`, `az://…` | `s3`, `gcs`, `azure` |
+/// | `redis://host:port/database` | `redis` |
+///
+/// The HTTP store sends a token derived from `secret`. The others have credentials of their own.
+///
+/// # Errors
+/// [`Invalid`](crate::StoreErrorKind::Invalid) if the URL is malformed or its feature is off.
+pub fn open(url: &str, secret: Option<&str>) -> Result<Arc<dyn Store>> {
+    let url = url.trim();
+    let Some((scheme, rest)) = url.split_once("://") else { return open_bare(url) };
+    let scheme = scheme.to_ascii_lowercase();
+    let location = format!("{scheme}://{}", without_secrets(rest));
+    open_remote(&scheme, rest, location.clone(), secret).map_err(|error| {
+        StoreError::new(error.kind(), format!("cannot open the store {location}: {error}"))
+    })
+}
+
+/// Opens the store in a folder, which the first write makes if it is absent.
+///
+/// A relative path is resolved now, so changing directory later does no harm.
+///
+/// # Errors
+/// [`Invalid`](crate::StoreErrorKind::Invalid) if the path is empty or cannot be made absolute.
+pub fn open_folder(path: impl AsRef<Path>) -> Result<Arc<dyn Store>> {
+    let path = path.as_ref();
+    let path = std::path::absolute(path).map_err(|error| {
+        StoreError::invalid(format!("cannot use the folder {path:?} as a store: {error}"))
+    })?;
+    let location = path.display().to_string();
+    Ok(into_store(file::Folder::new(path), location))
+}
+
+/// Taking a mistyped URL for a folder would leave ranks on different hosts waiting in silence.
+fn open_bare(text: &str) -> Result<Arc<dyn Store>> {
+    let first = text.split('/').next().unwrap_or_default();
+    let advice = if text.is_empty() {
+        "give a URL or a folder's path"
+    } else if text.starts_with("file:/") {
+        return open(&text.replacen(":/", ":///", 1), None);
+    } else if first.contains(':') && !Path::new(text).is_absolute() {
+        "write a URL such as http://host:port, or put ./ before a folder's name"
+    } else if first == "~" {
+        "write the home folder's path in place of ~"
+    } else {
+        return open_folder(text);
+    };
+    Err(StoreError::invalid(format!("cannot open the store {:?}: {advice}", without_secrets(text))))
+}
+
+#[cfg_attr(not(feature = "http"), expect(unused_variables))]
+fn open_remote(
+    scheme: &str,
+    rest: &str,
+    location: String,
+    secret: Option<&str>,
+) -> Result<Arc<dyn Store>> {
+    let url = || parse(scheme, rest);
+    match scheme {
+        "file" => open_file_url(rest),
+        "tcp" => Ok(into_store(torch::Torch::new(&url()?)?, location)),
+        #[cfg(feature = "http")]
+        _ if scheme == "http" || (scheme == "https" && cfg!(feature = "https")) => {
+            Ok(into_store(crate::http::store::Http::new(url()?, secret)?, location))
+        }
+        _ => Err(StoreError::invalid(match SCHEMES.iter().find(|(known, _)| *known == scheme) {
+            Some((_, Some(feature))) => {
+                format!("turn on the cargo feature `{feature}` of allhands")
+            }
+            _ => {
+                format!("unknown scheme; use one of {}", SCHEMES.map(|(known, _)| known).join(", "))
+            }
+        })),
+    }
+}
+
+/// People paste paths behind `file://`, so `?` and `#` are ordinary characters here.
+fn open_file_url(rest: &str) -> Result<Arc<dyn Store>> {
+    let path = rest.strip_prefix("localhost").unwrap_or(rest);
+    if !path.starts_with('/') {
+        return Err(StoreError::invalid(
+            "write file:///absolute/path with three slashes, or just the path",
+        ));
+    }
+    open_folder(decode(path)?)
+}
+
+pub(crate) fn parse(scheme: &str, rest: &str) -> Result<Url> {
+    let url = Url::parse(&format!("{scheme}://{rest}")).map_err(StoreError::invalid)?;
+    if rest.starts_with('/') || url.host_str().is_none_or(str::is_empty) {
+        return Err(StoreError::invalid("the URL names no host"));
+    }
+    if url.fragment().is_some() {
+        return Err(StoreError::invalid("write # as %23"));
+    }
+    Ok(url)
+}
+
+pub(crate) fn decode(text: &str) -> Result<String> {
+    Ok(percent_decode_str(text).decode_utf8().map_err(StoreError::invalid)?.into_owned())
+}
+
+/// Drops the user, password and query from what follows a scheme, even if it is malformed.
+fn without_secrets(rest: &str) -> &str {
+    let start = rest.rfind('@').map_or(0, |at| at + 1);
+    rest.get(start..rest.find('?').unwrap_or(rest.len())).unwrap_or("***")
+}

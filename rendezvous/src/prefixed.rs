@@ -1,0 +1,53 @@
+//! Keeps the users of one store apart.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_trait::async_trait;
+
+use crate::Store;
+use crate::error::Result;
+
+/// A view of a store that shares no key with a view under any other prefix.
+#[derive(Clone, Debug)]
+pub struct Prefixed {
+    store: Arc<dyn Store>,
+    prefix: String,
+}
+
+impl Prefixed {
+    /// Makes a view of `store`. Any string will do as `prefix`.
+    pub fn new(store: Arc<dyn Store>, prefix: &str) -> Self {
+        // Unescaped, key "b/c" under "a" would be key "c" under "a/b".
+        Self { store, prefix: prefix.replace('%', "%25").replace('/', "%2F") }
+    }
+
+    fn full(&self, key: &str) -> String {
+        format!("{}/{key}", self.prefix)
+    }
+}
+
+#[async_trait]
+impl Store for Prefixed {
+    async fn set(&self, key: &str, value: &[u8]) -> Result<()> {
+        self.store.set(&self.full(key), value).await
+    }
+
+    async fn get(&self, key: &str) -> Result<Option<Vec<u8>>> {
+        self.store.get(&self.full(key)).await
+    }
+
+    async fn delete(&self, key: &str) -> Result<()> {
+        self.store.delete(&self.full(key)).await
+    }
+
+    async fn wait(&self, keys: &[&str], timeout: Duration) -> Result<Vec<Vec<u8>>> {
+        let keys: Vec<String> = keys.iter().map(|key| self.full(key)).collect();
+        let keys: Vec<&str> = keys.iter().map(String::as_str).collect();
+        self.store.wait(&keys, timeout).await
+    }
+
+    fn location(&self) -> String {
+        self.store.location()
+    }
+}

@@ -1,0 +1,161 @@
+//! The one loop behind all retrying and polling.
+
+use std::cell::Cell;
+use std::pin::pin;
+use std::time::{Duration, Instant};
+
+use futures_util::{StreamExt, stream};
+use tokio::time::{sleep, timeout};
+
+use crate::error::{Result, StoreError, StoreErrorKind};
+
+const SHORTEST_PAUSE: Duration = Duration::from_millis(1);
+const LONGEST_PAUSE: Duration = Duration::from_millis(500);
+/// When an attempt counts as hung. It doubles each time, so a merely slow store gets through.
+const FIRST_CUT_OFF: Duration = Duration::from_secs(10);
+/// How long a store may hold a read open for a missing key. Well short of the cut-off.
+const LONGEST_HOLD: Duration = Duration::from_secs(5);
+/// How far an attempt may overrun the deadline, so that even the last one can give its own cause.
+const GRACE: Duration = Duration::from_secs(1);
+const PARALLEL_READS: usize = 16;
+const KEYS_NAMED: usize = 20;
+
+tokio::task_local! {
+    /// The store that the running attempt calls: an attempt that hangs returns nothing to name it.
+    static CALLED: Cell<Option<String>>;
+}
+
+/// Tells the enclosing [`retry`], if there is one, which store it is waiting for.
+pub(crate) fn note_call(location: &str) {
+    let _ = CALLED.try_with(|called| called.set(Some(location.to_owned())));
+}
+
+/// Repeats `attempt` while it fails as [`Unavailable`](StoreErrorKind::Unavailable) or hangs.
+///
+/// Pauses grow from a millisecond to half a second. There is always one attempt, and an attempt
+/// in progress at the deadline gets one more second.
+///
+/// # Errors
+/// Any other kind of error is returned at once. At the deadline the error is
+/// [`TimedOut`](StoreErrorKind::TimedOut), with the store's location and the last cause.
+///
+/// # Cancel safety
+/// Dropping the future drops the attempt in progress.
+pub async fn retry<T, F, Fut>(deadline: Instant, mut attempt: F) -> Result<T>
+where
+    F: FnMut() -> Fut,
+    Fut: Future<Output = Result<T>>,
+{
+    let mut schedule = Schedule::new(deadline.saturating_duration_since(Instant::now()));
+    loop {
+        match schedule.attempt(attempt()).await {
+            Err(fault) if fault.kind() == StoreErrorKind::Unavailable => {
+                if !schedule.pause().await {
+                    let text = format!("gave up after {:.1?}: {fault}", schedule.start.elapsed());
+                    return Err(StoreError::new(StoreErrorKind::TimedOut, text));
+                }
+            }
+            outcome => return outcome,
+        }
+    }
+}
+
+/// Polls for all of `keys`. `read` gets a key's index, and how long it may wait for that key.
+pub(crate) async fn wait<Fut>(
+    location: &str,
+    keys: &[&str],
+    limit: Duration,
+    read: impl Fn(usize, Duration) -> Fut,
+) -> Result<Vec<Vec<u8>>>
+where
+    Fut: Future<Output = Result<Option<Vec<u8>>>>,
+{
+    let (schedule, read) = (Schedule::new(limit), &read);
+    let mut reads = stream::iter(0..keys.len())
+        .map(|index| async move { (index, poll(schedule, |hold| read(index, hold)).await) })
+        .buffer_unordered(PARALLEL_READS);
+    let mut values = vec![None; keys.len()];
+    let mut cause = String::new();
+    while let Some((index, outcome)) = reads.next().await {
+        match outcome {
+            Ok(value) => values[index] = value,
+            Err(fault) if fault.kind() == StoreErrorKind::Unavailable => {
+                cause = format!(": {fault}")
+            }
+            Err(error) => return Err(error),
+        }
+    }
+    let missing: Vec<_> = keys.iter().zip(&values).filter(|(_, value)| value.is_none()).collect();
+    if missing.is_empty() {
+        return Ok(values.into_iter().flatten().collect());
+    }
+    let mut names: Vec<_> =
+        missing.iter().take(KEYS_NAMED).map(|(key, _)| format!("{key:?}")).collect();
+    if missing.len() > KEYS_NAMED {
+        names.push(format!("and {} more", missing.len() - KEYS_NAMED));
+    }
+    let text = format!("waited {limit:.1?} in vain for {} in {location}{cause}", names.join(", "));
+    Err(StoreError::new(StoreErrorKind::TimedOut, text))
+}
+
+/// Returns the value, a lasting error, or whatever the last read before the deadline gave.
+async fn poll<Fut>(
+    mut schedule: Schedule,
+    read: impl Fn(Duration) -> Fut,
+) -> Result<Option<Vec<u8>>>
+where
+    Fut: Future<Output = Result<Option<Vec<u8>>>>,
+{
+    loop {
+        let outcome = schedule.attempt(read(schedule.left().min(LONGEST_HOLD))).await;
+        let settled = match &outcome {
+            Ok(value) => value.is_some(),
+            Err(error) => error.kind() != StoreErrorKind::Unavailable,
+        };
+        if settled || !schedule.pause().await {
+            return outcome;
+        }
+    }
+}
+
+#[derive(Clone, Copy)]
+struct Schedule {
+    start: tokio::time::Instant,
+    limit: Duration,
+    cut_off: Duration,
+}
+
+impl Schedule {
+    fn new(limit: Duration) -> Self {
+        Self { start: tokio::time::Instant::now(), limit, cut_off: FIRST_CUT_OFF }
+    }
+
+    fn left(&self) -> Duration {
+        self.limit.saturating_sub(self.start.elapsed())
+    }
+
+    async fn attempt<T>(&mut self, call: impl Future<Output = Result<T>>) -> Result<T> {
+        let allowed = self.cut_off.min(self.left().saturating_add(GRACE));
+        let mut call = pin!(CALLED.scope(Cell::new(None), call));
+        if let Ok(outcome) = timeout(allowed, &mut call).await {
+            return outcome;
+        }
+        self.cut_off = self.cut_off.saturating_mul(2);
+        let store = call.take_value().and_then(Cell::into_inner);
+        let store = store.as_deref().unwrap_or("the store");
+        Err(StoreError::unavailable(format!("{store} did not answer within {allowed:.1?}")))
+    }
+
+    /// Sleeps until the next attempt, or returns false if the time is up.
+    async fn pause(&self) -> bool {
+        let left = self.left();
+        if left.is_zero() {
+            return false;
+        }
+        // A share of the time spent so far: polling then lengthens any wait by a quarter at most.
+        let pause = (self.start.elapsed() / 4).clamp(SHORTEST_PAUSE, LONGEST_PAUSE);
+        // The jitter keeps ranks that started together from calling in step.
+        sleep(pause.mul_f64(0.5 + fastrand::f64() / 2.0).min(left)).await;
+        true
+    }
+}

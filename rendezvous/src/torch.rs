@@ -1,0 +1,119 @@
+//! A client for PyTorch's TCPStore, which torchrun's agent serves.
+//!
+//! A request is an opcode and its arguments. Integers are little-endian, and a blob is a 64-bit
+//! length and the bytes. The server has no error replies: it closes the connection.
+
+use std::io;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt};
+use tokio::net::TcpStream;
+use url::Url;
+
+use crate::backend::Backend;
+use crate::error::{Result, StoreError};
+use crate::name;
+use crate::store::check_length;
+
+const VALIDATE: u8 = 0;
+const SET: u8 = 1;
+const GET: u8 = 3;
+const CHECK: u8 = 5;
+const DELETE: u8 = 8;
+const MAGIC: u32 = 0x3C85_F7CE;
+
+pub(crate) struct Torch {
+    address: String,
+    scope: String,
+}
+
+impl Torch {
+    pub(crate) fn new(url: &Url) -> Result<Self> {
+        let (Some(host), Some(port)) = (url.host_str(), url.port()) else {
+            return Err(StoreError::invalid("expected tcp://host:port"));
+        };
+        let scope = match url.path().trim_matches('/') {
+            "" => "allhands".to_owned(),
+            path => name::encode(path),
+        };
+        Ok(Self { address: format!("{host}:{port}"), scope })
+    }
+
+    fn key(&self, name: &str) -> Vec<u8> {
+        blob(format!("/{}/{name}", self.scope).as_bytes())
+    }
+
+    fn check(&self, name: &str) -> Vec<u8> {
+        [&[CHECK][..], &1u64.to_le_bytes(), &self.key(name)].concat()
+    }
+
+    async fn send(&self, request: &[&[u8]]) -> Result<TcpStream> {
+        let mut stream = TcpStream::connect(&self.address).await.map_err(broken)?;
+        stream.set_nodelay(true).map_err(broken)?;
+        let bytes = [&[VALIDATE][..], &MAGIC.to_le_bytes(), &request.concat()].concat();
+        stream.write_all(&bytes).await.map_err(broken)?;
+        Ok(stream)
+    }
+}
+
+#[async_trait]
+impl Backend for Torch {
+    async fn write(&self, name: &str, value: &[u8]) -> Result<()> {
+        // A set has no reply. The answer to the check behind it shows that it was applied.
+        let mut stream =
+            self.send(&[&[SET], &self.key(name), &blob(value), &self.check(name)]).await?;
+        read_presence(&mut stream).await.map(drop)
+    }
+
+    async fn read(&self, name: &str, _hold: Duration) -> Result<Option<Vec<u8>>> {
+        // Getting a missing key gives an empty value, or makes an older server hang up.
+        let mut stream = self.send(&[&self.check(name)]).await?;
+        if !read_presence(&mut stream).await? {
+            return Ok(None);
+        }
+        let request = [&[GET][..], &self.key(name), &self.check(name)].concat();
+        stream.write_all(&request).await.map_err(broken)?;
+        read_value(&mut stream).await
+    }
+
+    async fn remove(&self, name: &str) -> Result<()> {
+        let mut stream = self.send(&[&[DELETE], &self.key(name)]).await?;
+        match stream.read_i64_le().await.map_err(broken)? {
+            0 | 1 => Ok(()),
+            _ => Err(foreign()),
+        }
+    }
+}
+
+fn blob(bytes: &[u8]) -> Vec<u8> {
+    [&(bytes.len() as u64).to_le_bytes(), bytes].concat()
+}
+
+async fn read_presence(stream: &mut (impl AsyncRead + Unpin)) -> Result<bool> {
+    match stream.read_u8().await.map_err(broken)? {
+        0 => Ok(true),
+        1 => Ok(false),
+        _ => Err(foreign()),
+    }
+}
+
+/// Reads the replies to a get and a check. The check tells an empty value from one just deleted.
+pub(crate) async fn read_value(stream: &mut (impl AsyncRead + Unpin)) -> Result<Option<Vec<u8>>> {
+    let length = stream.read_u64_le().await.map_err(broken)?;
+    check_length(length)?;
+    let mut value = vec![0; length as usize];
+    stream.read_exact(&mut value).await.map_err(broken)?;
+    Ok((read_presence(stream).await? || length > 0).then_some(value))
+}
+
+fn broken(error: io::Error) -> StoreError {
+    match error.kind() {
+        io::ErrorKind::UnexpectedEof => StoreError::unavailable("the server closed the connection"),
+        _ => StoreError::unavailable(error),
+    }
+}
+
+fn foreign() -> StoreError {
+    StoreError::invalid("the server is not a PyTorch TCPStore (for `allhands store`, use http://)")
+}
