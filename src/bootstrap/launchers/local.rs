@@ -1,0 +1,52 @@
+//! A store and a job name for ranks on one host whose launcher offers neither.
+
+use super::{NO_STORE, Outcome};
+use allhands_transports::host;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt};
+use std::{fs, io, path};
+
+/// Makes this user's folder under `temporary`, and returns its path.
+pub(super) fn folder(temporary: &str) -> Outcome<String> {
+    let folder = path::Path::new(temporary).join(format!("allhands-{}", host::user()));
+    let prepare = || {
+        match fs::DirBuilder::new().mode(0o700).create(&folder) {
+            Err(error) if error.kind() != io::ErrorKind::AlreadyExists => return Err(error),
+            _ => {}
+        }
+        // Anyone could have made this name first, and would then choose whom the ranks dial.
+        let found = fs::symlink_metadata(&folder)?;
+        if !found.is_dir() || found.uid() != host::user() || found.mode() & 0o077 != 0 {
+            return Err(io::Error::other("it is not a folder private to this user"));
+        }
+        path::absolute(&folder)
+    };
+    match prepare() {
+        Ok(folder) => Ok(folder.to_string_lossy().into_owned()),
+        Err(error) => Err(format!("cannot meet in {}: {error}; {NO_STORE}", folder.display())),
+    }
+}
+
+/// Names the job after the launcher's process, so that two launches at once stay apart.
+///
+/// A rank may sit below wrappers such as a shell script. Those inherited `rank_variable`, so the
+/// launcher is the nearest ancestor without it. With no `/proc`, that is taken to be the parent.
+pub(super) fn job(rank_variable: &str) -> String {
+    let mut launcher = host::parent();
+    while has_variable(launcher, rank_variable)
+        && let Some(parent) = parent_of(launcher)
+    {
+        launcher = parent;
+    }
+    format!("mpi-{}-{}-{launcher}", host::name(), host::user())
+}
+
+fn has_variable(process: u32, name: &str) -> bool {
+    let prefix = format!("{name}=");
+    let environment = fs::read(format!("/proc/{process}/environ")).unwrap_or_default();
+    environment.split(|&byte| byte == 0).any(|entry| entry.starts_with(prefix.as_bytes()))
+}
+
+fn parent_of(process: u32) -> Option<u32> {
+    let status = fs::read_to_string(format!("/proc/{process}/status")).ok()?;
+    status.lines().find_map(|line| line.strip_prefix("PPid:"))?.trim().parse().ok()
+}

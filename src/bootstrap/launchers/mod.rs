@@ -1,0 +1,285 @@
+//! Reads this process's place in its job from the variables that launchers set.
+
+mod addresses;
+mod local;
+#[cfg(test)]
+mod tests;
+
+use crate::error::{Error, ErrorKind};
+
+/// What the launcher says about this process.
+// No `Debug`: the store's URL may hold a password.
+pub(crate) struct Launch {
+    /// The launcher's name, for messages.
+    pub family: &'static str,
+    pub rank: usize,
+    pub size: usize,
+    /// The store's URL or folder. `None` only when `size` is 1.
+    pub store: Option<String>,
+    /// Rank 0 must host the HTTP store on this port while the group forms; `store` points at it.
+    pub serve: Option<u16>,
+    pub job: Option<String>,
+    /// Whether the launcher says that every rank is on this host.
+    pub all_local: bool,
+}
+
+/// The cause of a failure; `detect` adds the family.
+type Outcome<T> = Result<T, String>;
+
+/// One kind of launcher: the variables that it sets, and how its ranks find each other.
+struct Family {
+    name: &'static str,
+    rank: &'static str,
+    size: &'static str,
+    /// Whether all of this many ranks are on one host.
+    all_local: fn(&Variables, usize) -> bool,
+    /// Whether the launcher started this process, given that its rank variable is set.
+    applies: fn(&Variables) -> bool,
+    job: fn(&Variables, &Launch) -> Option<String>,
+    /// Sets `store`, and `serve` if the launcher runs no store of its own.
+    meet: fn(&Variables, &mut Launch) -> Outcome<()>,
+}
+
+const ALLHANDS: Family = Family {
+    name: "allhands",
+    rank: "ALLHANDS_RANK",
+    size: "ALLHANDS_SIZE",
+    all_local: |_, _| false,
+    applies: |_| true,
+    job: |_, _| None,
+    meet: |_, _| Err(NO_STORE.to_owned()),
+};
+
+const SLURM_SIZE: &str = "SLURM_STEP_NUM_TASKS";
+const SLURM: Family = Family {
+    name: "Slurm",
+    rank: "SLURM_PROCID",
+    size: SLURM_SIZE,
+    all_local: |variables, _| variables.number("SLURM_STEP_NUM_NODES") == Ok(1),
+    // A batch script has SLURM_PROCID too, but is no rank of anything.
+    applies: |variables| variables.get(SLURM_SIZE).is_some(),
+    job: |variables, _| {
+        let (job, step) = (variables.get("SLURM_JOB_ID")?, variables.get("SLURM_STEP_ID")?);
+        Some(format!("slurm-{job}.{step}"))
+    },
+    meet: meet_under_slurm,
+};
+
+/// Launchers nest (torchrun inside `srun`, say), and the inner one must win, so it comes first.
+const FAMILIES: [Family; 8] = [
+    ALLHANDS,
+    Family {
+        name: "torchrun",
+        rank: "RANK",
+        size: "WORLD_SIZE",
+        all_local: |variables, size| variables.number("LOCAL_WORLD_SIZE") == Ok(size),
+        job: |variables, _| variables.get("TORCHELASTIC_RUN_ID").filter(|id| id != "none"),
+        meet: meet_under_torchrun,
+        ..ALLHANDS
+    },
+    Family {
+        name: "Horovod",
+        rank: "HOROVOD_RANK",
+        size: "HOROVOD_SIZE",
+        all_local: |variables, size| variables.number("HOROVOD_LOCAL_SIZE") == Ok(size),
+        meet: meet_under_horovod,
+        ..ALLHANDS
+    },
+    Family {
+        name: "Paddle",
+        rank: "PADDLE_TRAINER_ID",
+        size: "PADDLE_TRAINERS_NUM",
+        job: |variables, _| variables.get("SYS_JOB_ID"),
+        meet: meet_under_paddle,
+        ..ALLHANDS
+    },
+    Family {
+        name: "Open MPI",
+        rank: "OMPI_COMM_WORLD_RANK",
+        size: "OMPI_COMM_WORLD_SIZE",
+        all_local: |variables, size| variables.number("OMPI_COMM_WORLD_LOCAL_SIZE") == Ok(size),
+        job: |variables, launch| {
+            let from_process = || launch.all_local.then(|| local::job("OMPI_COMM_WORLD_RANK"));
+            variables.get("PMIX_NAMESPACE").or_else(from_process)
+        },
+        meet: meet_under_mpi,
+        ..ALLHANDS
+    },
+    Family {
+        name: "MPICH",
+        rank: "PMI_RANK",
+        size: "PMI_SIZE",
+        all_local: |variables, size| variables.number("MPI_LOCALNRANKS") == Ok(size),
+        // `srun --mpi=pmi2` sets the PMI variables as well, and Slurm's own say more.
+        applies: |variables| {
+            variables.get("MPI_LOCALNRANKS").is_some()
+                || variables.get("PMI_RANK") != variables.get(SLURM.rank)
+                || variables.get("PMI_SIZE") != variables.get(SLURM.size)
+        },
+        job: |_, launch| launch.all_local.then(|| local::job("PMI_RANK")),
+        meet: meet_under_mpi,
+    },
+    SLURM,
+    Family { name: "Kubernetes", rank: "JOB_COMPLETION_INDEX", ..ALLHANDS },
+];
+
+const NO_STORE: &str =
+    "set ALLHANDS_STORE to a store's URL, or to a folder that every rank can reach";
+
+/// Finds the launcher that started this process, looking variables up through `variable`.
+/// `None` means that there is none.
+pub(crate) fn detect(variable: &dyn Fn(&str) -> Option<String>) -> crate::Result<Option<Launch>> {
+    let variables = Variables(variable);
+    let started = |f: &&Family| variables.get(f.rank).is_some() && (f.applies)(&variables);
+    let Some(family) = FAMILIES.iter().find(started) else {
+        if variables.get(ALLHANDS.size).is_none() {
+            return Ok(None);
+        }
+        let text = "ALLHANDS_SIZE is set, but no launcher has given this process a rank: \
+                    set ALLHANDS_RANK too";
+        return Err(Error::new(ErrorKind::Setting, text));
+    };
+    family.read(&variables).map(Some).map_err(|cause| {
+        let text = format!("{cause} (launcher: {}, as {} is set)", family.name, family.rank);
+        Error::new(ErrorKind::Setting, text)
+    })
+}
+
+impl Family {
+    fn read(&self, variables: &Variables) -> Outcome<Launch> {
+        let (rank, size) = (variables.number(self.rank)?, variables.number(self.size)?);
+        if rank >= size {
+            return Err(format!(
+                "{} is {rank}, which is not below {} ({size})",
+                self.rank, self.size
+            ));
+        }
+        let all_local = (self.all_local)(variables, size);
+        let store = variables.get("ALLHANDS_STORE");
+        let mut launch =
+            Launch { family: self.name, rank, size, store, serve: None, job: None, all_local };
+        launch.job = variables.get("ALLHANDS_JOB").or_else(|| (self.job)(variables, &launch));
+        if launch.store.is_none() && size > 1 {
+            (self.meet)(variables, &mut launch)?;
+        }
+        Ok(launch)
+    }
+}
+
+impl Launch {
+    /// Meets at a store that rank 0, which runs on `host`, serves.
+    fn meet_at_rank_zero(&mut self, host: &str, port: u16) {
+        // Ranks on one host listen on loopback alone, wherever the host's name points.
+        let host = if self.all_local { "127.0.0.1" } else { host };
+        self.store = Some(addresses::http(host, port));
+        self.serve = Some(port);
+    }
+
+    /// Meets in this user's folder on this host.
+    fn meet_locally(&mut self, variables: &Variables) -> Outcome<()> {
+        let temporary = variables.get("TMPDIR");
+        self.store = Some(local::folder(temporary.as_deref().unwrap_or("/tmp"))?);
+        Ok(())
+    }
+}
+
+fn meet_under_torchrun(variables: &Variables, launch: &mut Launch) -> Outcome<()> {
+    let (host, port) = (variables.host("MASTER_ADDR")?, variables.port("MASTER_PORT")?);
+    let agent = variables.get("TORCHELASTIC_USE_AGENT_STORE");
+    if agent.is_some_and(|value| value.eq_ignore_ascii_case("true")) {
+        launch.store = Some(format!("tcp://{host}:{port}"));
+    } else {
+        launch.meet_at_rank_zero(&host, port);
+    }
+    Ok(())
+}
+
+fn meet_under_horovod(variables: &Variables, launch: &mut Launch) -> Outcome<()> {
+    let host = variables.host("HOROVOD_GLOO_RENDEZVOUS_ADDR")?;
+    launch.store = Some(addresses::http(&host, variables.port("HOROVOD_GLOO_RENDEZVOUS_PORT")?));
+    Ok(())
+}
+
+fn meet_under_paddle(variables: &Variables, launch: &mut Launch) -> Outcome<()> {
+    const ENDPOINT: &str = "PADDLE_GLOO_HTTP_ENDPOINT";
+    match variables.get("PADDLE_GLOO_RENDEZVOUS").as_deref() {
+        Some("1") => {
+            let name = variables.address("PADDLE_GLOO_FS_NAME")?;
+            let path = variables.address("PADDLE_GLOO_FS_PATH")?;
+            let identity = variables.get("PADDLE_GLOO_FS_UGI").unwrap_or_default();
+            let user = identity.split(',').next().unwrap_or_default().trim();
+            launch.store = Some(addresses::hdfs(&name, user, &path));
+        }
+        Some("2") => launch.store = Some(variables.address("PADDLE_GLOO_FS_PATH")?),
+        Some("3") if variables.get(ENDPOINT).is_some() => {
+            let (host, port) = variables.first_endpoint(ENDPOINT)?;
+            launch.store = Some(addresses::http(&host, port));
+        }
+        // In Paddle's collective mode the first trainer serves, on the port set aside for it.
+        Some("0" | "3") | None => {
+            let (host, port) = variables.first_endpoint("PADDLE_TRAINER_ENDPOINTS")?;
+            launch.meet_at_rank_zero(&host, port);
+        }
+        Some(other) => {
+            let choices = "1 (HDFS), 2 (a folder) or 3 (HTTP)";
+            return Err(format!("PADDLE_GLOO_RENDEZVOUS is {other:?}, and not {choices}"));
+        }
+    }
+    Ok(())
+}
+
+fn meet_under_mpi(variables: &Variables, launch: &mut Launch) -> Outcome<()> {
+    if !launch.all_local {
+        return Err(format!(
+            "the job spans hosts, and MPI names no address to meet at: {NO_STORE}"
+        ));
+    }
+    launch.meet_locally(variables)
+}
+
+fn meet_under_slurm(variables: &Variables, launch: &mut Launch) -> Outcome<()> {
+    if launch.all_local {
+        return launch.meet_locally(variables);
+    }
+    let host = variables.parsed("SLURM_STEP_NODELIST", "a list of nodes", addresses::first_node)?;
+    let (job, step) = (variables.number("SLURM_JOB_ID")?, variables.number("SLURM_STEP_ID")?);
+    launch.meet_at_rank_zero(&host, addresses::slurm_port(job, step));
+    Ok(())
+}
+
+/// The environment, with errors that name the variable.
+struct Variables<'a>(&'a dyn Fn(&str) -> Option<String>);
+
+impl Variables<'_> {
+    /// A blank variable counts as unset, as templates and scripts often leave one.
+    fn get(&self, name: &str) -> Option<String> {
+        (self.0)(name).map(|value| value.trim().to_owned()).filter(|value| !value.is_empty())
+    }
+
+    fn number(&self, name: &str) -> Outcome<usize> {
+        let value = self.get(name).ok_or_else(|| format!("{name} is not set"))?;
+        value.parse().map_err(|_| format!("{name} is {value:?}, which is not a whole number"))
+    }
+
+    /// A part of the store's address, which ALLHANDS_STORE would make needless.
+    fn address(&self, name: &str) -> Outcome<String> {
+        self.get(name).ok_or_else(|| format!("{name} is not set: set it, or {NO_STORE}"))
+    }
+
+    fn parsed<T>(&self, name: &str, what: &str, parse: fn(&str) -> Option<T>) -> Outcome<T> {
+        let value = self.address(name)?;
+        parse(&value).ok_or_else(|| format!("{name} is {value:?}, which is not {what}"))
+    }
+
+    fn host(&self, name: &str) -> Outcome<String> {
+        self.parsed(name, "a host's name or address", addresses::host)
+    }
+
+    fn port(&self, name: &str) -> Outcome<u16> {
+        self.parsed(name, "a port from 1 to 65535", addresses::port)
+    }
+
+    fn first_endpoint(&self, name: &str) -> Outcome<(String, u16)> {
+        self.parsed(name, "of the form host:port", addresses::first_endpoint)
+    }
+}

@@ -1,0 +1,172 @@
+use super::*;
+use std::fs;
+use std::os::unix::fs::{PermissionsExt, symlink};
+
+/// Detects from `NAME=value` pairs separated by `;`. The first of a name counts.
+fn from(environment: &str) -> crate::Result<Option<Launch>> {
+    let pairs = || environment.split(';').filter_map(|pair| pair.trim_start().split_once('='));
+    detect(&|name| pairs().find(|pair| pair.0 == name).map(|pair| pair.1.to_owned()))
+}
+
+fn launch(environment: &str) -> Launch {
+    from(environment).unwrap().expect("a launcher")
+}
+
+#[track_caller]
+fn assert_meets(environment: &str, store: &str, serve: Option<u16>) {
+    let launch = launch(environment);
+    assert_eq!((launch.store.as_deref(), launch.serve), (Some(store), serve));
+}
+
+#[track_caller]
+fn assert_refused(environment: &str, words: &[&str]) {
+    let error = from(environment).err().expect("an error");
+    assert_eq!(error.kind(), ErrorKind::Setting);
+    assert!(words.iter().all(|word| error.to_string().contains(word)), "{error}");
+}
+
+const TORCH: &str = "RANK=1; WORLD_SIZE=4; MASTER_ADDR=node1; MASTER_PORT=29500";
+const PADDLE: &str = "PADDLE_TRAINER_ID=0; PADDLE_TRAINERS_NUM=2";
+const STEP: &str = "SLURM_PROCID=1; SLURM_STEP_NUM_TASKS=4; SLURM_JOB_ID=77; \
+                    SLURM_STEP_NODELIST=node[007-009]";
+
+#[test]
+fn a_plain_shell_or_a_batch_script_is_no_launcher() {
+    for environment in ["", "RANK= ", "SLURM_PROCID=0; SLURM_NTASKS=8; SLURM_JOB_ID=77"] {
+        assert!(from(environment).unwrap().is_none(), "{environment}");
+    }
+}
+
+#[test]
+fn the_innermost_launcher_gives_rank_and_size_and_our_store_and_job_win() {
+    let outer_first = [
+        ("Kubernetes", "JOB_COMPLETION_INDEX=0; ALLHANDS_SIZE=17", 0, 17),
+        (
+            "Slurm",
+            "SLURM_PROCID=1; SLURM_STEP_NUM_TASKS=11; SLURM_JOB_ID=7; SLURM_STEP_ID=0",
+            1,
+            11,
+        ),
+        ("MPICH", "PMI_RANK=2; PMI_SIZE=12", 2, 12),
+        ("Open MPI", "OMPI_COMM_WORLD_RANK=3; OMPI_COMM_WORLD_SIZE=13; PMIX_NAMESPACE=x", 3, 13),
+        ("Paddle", "PADDLE_TRAINER_ID=4; PADDLE_TRAINERS_NUM=14; SYS_JOB_ID=x", 4, 14),
+        ("Horovod", "HOROVOD_RANK=5; HOROVOD_SIZE=15", 5, 15),
+        ("torchrun", "RANK=6; WORLD_SIZE=16; TORCHELASTIC_RUN_ID=x", 6, 16),
+        ("allhands", "ALLHANDS_RANK= 7 ", 7, 17),
+    ];
+    let mut environment = "ALLHANDS_STORE=/shared; ALLHANDS_JOB=mine".to_owned();
+    for (family, variables, rank, size) in outer_first {
+        environment = format!("{environment};{variables}");
+        let found = launch(&environment);
+        assert_eq!((found.family, found.rank, found.size), (family, rank, size));
+        assert_eq!((found.job.as_deref(), found.all_local), (Some("mine"), false));
+        assert_meets(&environment, "/shared", None);
+    }
+}
+
+#[test]
+fn half_a_launch_is_an_error_that_names_the_variable_and_the_family() {
+    assert_refused("ALLHANDS_SIZE=4", &["ALLHANDS_RANK"]);
+    assert_refused("RANK=0; ALLHANDS_SIZE=4", &["WORLD_SIZE is not set", "torchrun"]);
+    assert_refused("JOB_COMPLETION_INDEX=0", &["ALLHANDS_SIZE", "Kubernetes"]);
+    assert_refused("HOROVOD_RANK=-1; HOROVOD_SIZE=2", &["HOROVOD_RANK is \"-1\"", "Horovod"]);
+    assert_refused("PMI_RANK=4; PMI_SIZE=4", &["PMI_RANK is 4", "PMI_SIZE (4)", "MPICH"]);
+    assert_refused("ALLHANDS_RANK=0; ALLHANDS_SIZE=2", &["ALLHANDS_STORE"]);
+    assert_refused("RANK=0; WORLD_SIZE=2", &["MASTER_ADDR", "ALLHANDS_STORE"]);
+    assert_refused(&format!("MASTER_PORT=70000; {TORCH}"), &["MASTER_PORT", "70000"]);
+    assert_refused(&format!("MASTER_ADDR=a/b@c; {TORCH}"), &["MASTER_ADDR", "a/b@c"]);
+}
+
+#[test]
+fn a_single_rank_needs_no_store() {
+    assert!(launch("ALLHANDS_RANK=0; ALLHANDS_SIZE=1").store.is_none());
+    assert!(launch("RANK=0; WORLD_SIZE=1").store.is_none());
+}
+
+#[test]
+fn under_torchrun_rank_zero_serves_unless_the_agent_does() {
+    let with = |more| format!("{more}; {TORCH}");
+    assert_meets(&with("TORCHELASTIC_USE_AGENT_STORE=True"), "tcp://node1:29500", None);
+    let served = Some(29500);
+    assert_meets(
+        &with("TORCHELASTIC_USE_AGENT_STORE=False"),
+        "http://node1:29500/allhands",
+        served,
+    );
+    assert_meets(&with("MASTER_ADDR=::1"), "http://[::1]:29500/allhands", served);
+    assert_meets(&with("LOCAL_WORLD_SIZE=4"), "http://127.0.0.1:29500/allhands", served);
+    assert_eq!(launch(&with("TORCHELASTIC_RUN_ID=none")).job, None);
+    assert_eq!(launch(&with("TORCHELASTIC_RUN_ID=a1")).job.as_deref(), Some("a1"));
+}
+
+#[test]
+fn under_horovod_ranks_use_its_server() {
+    let environment = "HOROVOD_RANK=0; HOROVOD_SIZE=2; HOROVOD_GLOO_RENDEZVOUS_ADDR=head; \
+                       HOROVOD_GLOO_RENDEZVOUS_PORT=4000";
+    assert_meets(environment, "http://head:4000/allhands", None);
+}
+
+#[test]
+fn under_paddle_each_kind_of_rendezvous_gives_its_store() {
+    let with = |more| format!("{PADDLE}; PADDLE_GLOO_RENDEZVOUS={more}");
+    let hdfs = "1; PADDLE_GLOO_FS_NAME=hdfs://nn:9000; PADDLE_GLOO_FS_UGI=ann,hunter2; \
+                PADDLE_GLOO_FS_PATH=/jobs/run #1";
+    assert_meets(&with(hdfs), "hdfs://ann@nn:9000/jobs/run%20%231", None);
+    assert_meets(&with("2; PADDLE_GLOO_FS_PATH=/shared/a"), "/shared/a", None);
+    assert_meets(&with("3; PADDLE_GLOO_HTTP_ENDPOINT=ps:6767"), "http://ps:6767/allhands", None);
+    let collective = with("; PADDLE_TRAINER_ENDPOINTS=a:6170,b:6171");
+    assert_meets(&collective, "http://a:6170/allhands", Some(6170));
+    assert_refused(&with("4"), &["PADDLE_GLOO_RENDEZVOUS", "Paddle"]);
+}
+
+#[test]
+fn mpi_ranks_on_one_host_meet_in_a_private_folder() {
+    let temporary = tempfile::tempdir().unwrap();
+    let with = |more| format!("TMPDIR={}; {more}", temporary.path().display());
+    let mpich = with("PMI_RANK=0; PMI_SIZE=2; MPI_LOCALNRANKS=2");
+    let found = launch(&mpich);
+    assert!(found.all_local && found.job.unwrap().starts_with("mpi-"));
+    let folder = found.store.unwrap();
+    assert_eq!(fs::metadata(&folder).unwrap().permissions().mode() & 0o777, 0o700);
+    let open = with("OMPI_COMM_WORLD_RANK=0; OMPI_COMM_WORLD_SIZE=2; OMPI_COMM_WORLD_LOCAL_SIZE=2");
+    assert_meets(&open, &folder, None);
+
+    fs::set_permissions(&folder, fs::Permissions::from_mode(0o777)).unwrap();
+    assert_refused(&mpich, &[&folder, "private"]);
+    fs::remove_dir(&folder).unwrap();
+    symlink(temporary.path(), &folder).unwrap();
+    assert_refused(&mpich, &[&folder, "private"]);
+}
+
+#[test]
+fn mpi_ranks_across_hosts_are_asked_for_a_store_and_share_a_job() {
+    let spread = "PMI_RANK=0; PMI_SIZE=4; MPI_LOCALNRANKS=2";
+    assert_refused(spread, &["ALLHANDS_STORE", "MPICH"]);
+    assert_eq!(launch(&format!("{spread}; ALLHANDS_STORE=/shared")).job, None);
+}
+
+#[test]
+fn slurm_steps_meet_on_the_first_node_at_ports_of_their_own() {
+    let [first, second] = [0, 1].map(|step| launch(&format!("{STEP}; SLURM_STEP_ID={step}")));
+    assert_eq!(first.store, Some(format!("http://node007:{}/allhands", first.serve.unwrap())));
+    assert_eq!(first.job.as_deref(), Some("slurm-77.0"));
+    assert_ne!(first.serve, second.serve);
+    let with_pmi = launch(&format!("{STEP}; SLURM_STEP_ID=0; PMI_RANK=1; PMI_SIZE=4"));
+    assert_eq!((with_pmi.family, with_pmi.store), ("Slurm", first.store));
+}
+
+#[test]
+fn compressed_node_lists_give_their_first_host() {
+    for (list, first) in [
+        ("solo", Some("solo")),
+        ("gnode[10,20]", Some("gnode10")),
+        ("node[001-015],host2", Some("node001")),
+        ("host2,node[001-015]", Some("host2")),
+        ("rack[1-2]-n[07,09].lan", Some("rack1-n07.lan")),
+        ("node[1", None),
+        ("node[]", None),
+        (",", None),
+    ] {
+        assert_eq!(addresses::first_node(list).as_deref(), first, "{list}");
+    }
+}
