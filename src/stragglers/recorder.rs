@@ -1,0 +1,255 @@
+//! Times one rank's calls.
+//!
+//! A call only appends one word to a batch. When the batch is full, an alltoall gives each of the
+//! n ranks everyone's times for one nth of the calls, so the work for a call does not grow with the
+//! group. The ranks' tables are merged only when someone asks for a report.
+//!
+//! Calls are matched by their order alone, and filed under the label that rank 0 gave them. So
+//! ranks that label a call differently still agree on when to exchange, and on the report.
+
+use std::collections::HashMap;
+use std::io;
+use std::path::Path;
+use std::time::{Duration, Instant, SystemTime};
+
+use super::journal::{Facts, Header, Journal};
+use super::tally::{Charge, MOST_LABELS, OTHER_LABELS, Table, nanos};
+use super::{Report, Tally};
+
+#[cfg(test)]
+mod tests;
+
+/// An alltoall costs a message for each rank, which this many calls a rank make up for.
+const CALLS_A_RANK: usize = 500;
+const SMALLEST_BATCH: usize = 4000;
+
+/// An entry of a batch holds the time inside the call in these bits, which reach 78 hours, then
+/// [`LEFT_OUT`], and then the id of the label.
+const TIME: u64 = (1 << 48) - 1;
+const LEFT_OUT: u64 = 1 << 48;
+const LABEL_SHIFT: u32 = 49;
+
+/// Small ids for labels and operations, in the order of their first use.
+struct Names {
+    texts: Vec<&'static str>,
+    ids: HashMap<&'static str, u16>,
+    /// Looked up by address, which spares most calls the hashing of a text.
+    recent: [Option<(&'static str, u16)>; 64],
+}
+
+impl Names {
+    fn new() -> Self {
+        Self { texts: Vec::new(), ids: HashMap::new(), recent: [None; 64] }
+    }
+
+    /// The id of `text`. A new one is a catch-all once `limit` are in use.
+    fn id(&mut self, text: &'static str, limit: usize, journal: Option<&Journal>) -> u16 {
+        let slot = (text.as_ptr().addr() ^ text.len()) % self.recent.len();
+        if let Some((_, id)) = self.recent[slot].filter(|(seen, _)| std::ptr::eq(*seen, text)) {
+            return id;
+        }
+        let fits = self.texts.len() < limit || self.ids.contains_key(text);
+        let name = if fits { text } else { OTHER_LABELS };
+        let id = *self.ids.entry(name).or_insert_with(|| {
+            let id = self.texts.len() as u16;
+            self.texts.push(name);
+            journal.inspect(|journal| journal.name(id, name));
+            id
+        });
+        self.recent[slot] = Some((text, id));
+        id
+    }
+}
+
+/// What a reset forgets.
+struct Books {
+    names: Names,
+    /// By label id: whether the first call has been left out.
+    started: Vec<bool>,
+    batch: Vec<u64>,
+    /// By rank 0's label ids: this rank's share of the calls.
+    tables: Vec<Table>,
+    /// Holds the durations, on rank 0.
+    tally: Tally,
+    /// The ends of the first call and of the latest.
+    span: Option<(u64, u64)>,
+}
+
+impl Books {
+    fn new() -> Self {
+        let (started, batch, tables) = Default::default();
+        Self { names: Names::new(), started, batch, tables, tally: Tally::default(), span: None }
+    }
+}
+
+/// The item at `index`, after making room for it.
+fn slot<T: Default>(items: &mut Vec<T>, index: usize) -> &mut T {
+    if items.len() <= index {
+        items.resize_with(index + 1, T::default);
+    }
+    &mut items[index]
+}
+
+/// One rank's timings in one group.
+pub(crate) struct Recorder {
+    size: usize,
+    /// The number of calls in a full batch, or `None` if arrivals are not tallied.
+    batch_length: Option<usize>,
+    journal: Option<Journal>,
+    origin: Instant,
+    entered: u64,
+    label: Option<&'static str>,
+    books: Books,
+}
+
+impl Recorder {
+    /// A recorder that tallies arrivals, or writes calls to a file in `folder`, or both. `None` if
+    /// it would do neither. `tally` must be the same on every rank, and `group_id` new for each
+    /// group and each regrouping.
+    pub fn new(
+        rank: usize,
+        size: usize,
+        tally: bool,
+        folder: Option<&Path>,
+        group_id: [u8; 16],
+        root_group: bool,
+    ) -> io::Result<Option<Self>> {
+        if !tally && folder.is_none() {
+            return Ok(None);
+        }
+        let mut recorder = Self::idle(size);
+        recorder.batch_length = tally.then_some(size * CALLS_A_RANK.max(SMALLEST_BATCH / size));
+        if let Some(folder) = folder {
+            let epoch = nanos(SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default());
+            let (host, pid) = (allhands_transports::host::name(), std::process::id());
+            let header = Header { group: group_id, root: root_group, rank, size, host, pid, epoch };
+            recorder.journal = Some(Journal::create(folder, header, recorder.origin)?);
+        }
+        Ok(Some(recorder))
+    }
+
+    /// A recorder that keeps only the users' own durations.
+    pub(super) fn idle(size: usize) -> Self {
+        let (origin, books) = (Instant::now(), Books::new());
+        Self { size, batch_length: None, journal: None, origin, entered: 0, label: None, books }
+    }
+
+    /// Names the next call.
+    pub fn label(&mut self, label: &'static str) {
+        self.label = Some(label);
+    }
+
+    /// Marks the start of a call.
+    pub fn enter(&mut self) {
+        self.entered = nanos(self.origin.elapsed());
+        if let Some(journal) = &self.journal {
+            journal.enter(self.entered);
+        }
+    }
+
+    /// Marks the end of a call. True means that the group must now exchange its timings, and comes
+    /// at the same call on every rank, provided that they agree on `synchronising`.
+    pub fn leave(
+        &mut self,
+        operation: &'static str,
+        bytes: u64,
+        synchronising: bool,
+        succeeded: bool,
+    ) -> bool {
+        let end = nanos(self.origin.elapsed());
+        let (books, journal) = (&mut self.books, self.journal.as_ref());
+        // Operations are few, so there is always room for them.
+        let label = match self.label.take() {
+            Some(label) => books.names.id(label, MOST_LABELS, journal),
+            None => books.names.id(operation, 2 * MOST_LABELS, journal),
+        };
+        if let Some(journal) = journal {
+            let operation = books.names.id(operation, 2 * MOST_LABELS, Some(journal));
+            let facts = Facts { operation, label, bytes, synchronising, succeeded };
+            journal.leave(self.entered, end, facts);
+        }
+        let Some(full) = self.batch_length.filter(|_| synchronising && succeeded) else {
+            return false;
+        };
+        books.span.get_or_insert((end, end)).1 = end;
+        let started = std::mem::replace(slot(&mut books.started, label.into()), true);
+        let inside = end.saturating_sub(self.entered).min(TIME);
+        let left_out = if started { 0 } else { LEFT_OUT };
+        books.batch.push(u64::from(label) << LABEL_SHIFT | left_out | inside);
+        books.batch.len() >= full
+    }
+
+    /// Writes out what is buffered, and the call in progress, from any thread. `None` if there is
+    /// no file.
+    pub fn flusher(&self) -> Option<impl Fn() + Send + Sync + use<>> {
+        self.journal.as_ref().map(Journal::flusher)
+    }
+
+    /// How many calls are in the batch, or `None` if arrivals are not tallied.
+    pub(super) fn pending(&self) -> Option<usize> {
+        self.batch_length.map(|_| self.books.batch.len())
+    }
+
+    /// Hands over the batch, padded so that it divides evenly among the ranks.
+    pub(super) fn take_batch(&mut self) -> Vec<u64> {
+        let next = Vec::with_capacity(self.books.batch.len());
+        let mut batch = std::mem::replace(&mut self.books.batch, next);
+        batch.resize(batch.len().next_multiple_of(self.size), LEFT_OUT);
+        batch
+    }
+
+    /// Tallies this rank's part of every rank's batch, given in rank order.
+    pub(super) fn tally_share(&mut self, parts: &[u64]) {
+        let calls = parts.len() / self.size;
+        let mut times = Vec::with_capacity(self.size);
+        for (call, entry) in parts[..calls].iter().enumerate() {
+            if entry & LEFT_OUT != 0 {
+                continue;
+            }
+            // The longer a rank was inside, the earlier it came.
+            let arrival = |rank| (TIME - (parts[rank * calls + call] & TIME), rank);
+            times.clear();
+            times.extend((0..self.size).map(arrival));
+            if let Some(charge) = Charge::of(&mut times) {
+                slot(&mut self.books.tables, (entry >> LABEL_SHIFT) as usize).charge(charge);
+            }
+        }
+    }
+
+    /// On rank 0, adds one step of durations, in nanoseconds and in rank order.
+    pub(super) fn add_durations(&mut self, label: &'static str, durations: &[u64]) {
+        let mut durations = Vec::from_iter(durations.iter().copied().zip(0..));
+        let Some(charge) = Charge::of(&mut durations) else { return };
+        self.books.tally.durations.of(label).charge(charge);
+        if let Some(journal) = &self.journal {
+            journal.spread(self.books.names.id(label, MOST_LABELS, Some(journal)), charge);
+        }
+    }
+
+    /// This rank's share of the tally.
+    pub(super) fn tables(&self) -> &[Table] {
+        &self.books.tables
+    }
+
+    /// On rank 0, makes the report from every rank's tables.
+    pub(super) fn report(&self, shares: &[Vec<Table>]) -> Report {
+        let mut tally = self.books.tally.clone();
+        for (id, label) in self.books.names.texts.iter().enumerate() {
+            for table in shares.iter().filter_map(|tables| tables.get(id)) {
+                tally.arrivals.of(label).merge(table);
+            }
+        }
+        let (first, latest) = self.books.span.unwrap_or_default();
+        tally.report(Duration::from_nanos(latest - first))
+    }
+
+    /// Forgets the statistics. The file goes on.
+    pub(super) fn reset(&mut self) {
+        self.books = Books::new();
+    }
+
+    /// Drops a label that was meant for a call which is not timed.
+    pub(super) fn forget_label(&mut self) {
+        self.label = None;
+    }
+}
