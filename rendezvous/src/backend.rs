@@ -9,6 +9,8 @@ use crate::error::{Result, StoreError};
 use crate::store::{Store, check_length};
 use crate::{name, retry};
 
+const LONGEST_CAUSE: usize = 600;
+
 /// Storage for values under names from [`name::encode`]. Each call is one attempt.
 #[async_trait]
 pub(crate) trait Backend: Send + Sync + 'static {
@@ -46,6 +48,8 @@ impl<B: Backend> Located<B> {
             let secrets = self.backend.secrets().into_iter().filter(|secret| !secret.is_empty());
             let cause =
                 secrets.fold(error.to_string(), |text, secret| text.replace(&secret, "***"));
+            // Cut only now, since half a secret would not have been recognised.
+            let cause: String = cause.chars().take(LONGEST_CAUSE).collect();
             StoreError::new(
                 error.kind(),
                 format!("cannot {verb} {key:?} in {}: {cause}", self.location),

@@ -37,6 +37,11 @@ impl StoreError {
         self.kind
     }
 
+    /// Puts `subject` before the text.
+    pub(crate) fn about(self, subject: impl Display) -> Self {
+        Self::new(self.kind, format!("{subject}: {}", self.text))
+    }
+
     pub(crate) fn invalid(text: impl Display) -> Self {
         Self::new(StoreErrorKind::Invalid, text)
     }
@@ -44,4 +49,11 @@ impl StoreError {
     pub(crate) fn unavailable(text: impl Display) -> Self {
         Self::new(StoreErrorKind::Unavailable, text)
     }
+}
+
+/// The first line of a server's message, fit for a log.
+#[cfg(any(feature = "http", feature = "hdfs"))]
+pub(crate) fn excerpt(message: &str) -> String {
+    let line = message.trim().lines().next().unwrap_or_default();
+    line.chars().filter(|c| !c.is_control()).collect()
 }

@@ -16,15 +16,23 @@
 //! ```
 
 mod backend;
+#[cfg(any(feature = "s3", feature = "gcs", feature = "azure"))]
+mod cloud;
 pub mod conformance;
 mod error;
 mod file;
+#[doc(hidden)]
+pub mod fuzzing;
+#[cfg(any(feature = "hdfs", feature = "webhdfs"))]
+mod hadoop;
 #[cfg(feature = "http")]
 mod http;
 mod memory;
 mod name;
 mod open;
 mod prefixed;
+#[cfg(feature = "redis")]
+mod redis;
 mod retry;
 mod store;
 mod torch;

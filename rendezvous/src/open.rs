@@ -46,9 +46,8 @@ pub fn open(url: &str, secret: Option<&str>) -> Result<Arc<dyn Store>> {
     let Some((scheme, rest)) = url.split_once("://") else { return open_bare(url) };
     let scheme = scheme.to_ascii_lowercase();
     let location = format!("{scheme}://{}", without_secrets(rest));
-    open_remote(&scheme, rest, location.clone(), secret).map_err(|error| {
-        StoreError::new(error.kind(), format!("cannot open the store {location}: {error}"))
-    })
+    open_scheme(&scheme, rest, location.clone(), secret)
+        .map_err(|error| error.about(format!("cannot open the store {location}")))
 }
 
 /// Opens the store in a folder, which the first write makes if it is absent.
@@ -84,7 +83,7 @@ fn open_bare(text: &str) -> Result<Arc<dyn Store>> {
 }
 
 #[cfg_attr(not(feature = "http"), expect(unused_variables))]
-fn open_remote(
+fn open_scheme(
     scheme: &str,
     rest: &str,
     location: String,
@@ -98,6 +97,20 @@ fn open_remote(
         _ if scheme == "http" || (scheme == "https" && cfg!(feature = "https")) => {
             Ok(into_store(crate::http::store::Http::new(url()?, secret)?, location))
         }
+        #[cfg(feature = "hdfs")]
+        "hdfs" => Ok(into_store(crate::hadoop::native::Hdfs::new(rest)?, location)),
+        #[cfg(feature = "webhdfs")]
+        "webhdfs" | "swebhdfs" => {
+            Ok(into_store(crate::hadoop::web::WebHdfs::new(rest, scheme == "swebhdfs")?, location))
+        }
+        #[cfg(feature = "s3")]
+        "s3" => Ok(into_store(crate::cloud::Cloud::new(url()?)?, location)),
+        #[cfg(feature = "gcs")]
+        "gs" => Ok(into_store(crate::cloud::Cloud::new(url()?)?, location)),
+        #[cfg(feature = "azure")]
+        "az" => Ok(into_store(crate::cloud::Cloud::new(url()?)?, location)),
+        #[cfg(feature = "redis")]
+        "redis" => Ok(into_store(crate::redis::Redis::new(&url()?)?, location)),
         _ => Err(StoreError::invalid(match SCHEMES.iter().find(|(known, _)| *known == scheme) {
             Some((_, Some(feature))) => {
                 format!("turn on the cargo feature `{feature}` of allhands")

@@ -2,10 +2,11 @@
 
 use std::error::Error;
 
+use reqwest::header::HeaderMap;
 use reqwest::{Client, ClientBuilder, RequestBuilder, StatusCode};
 use tokio::sync::OnceCell;
 
-use crate::error::{Result, StoreError, StoreErrorKind};
+use crate::error::{Result, StoreError, StoreErrorKind, excerpt};
 use crate::store::check_length;
 
 /// Starts a client. Only a `secure` one loads the system's certificates, which is slow.
@@ -55,6 +56,11 @@ impl Direct {
 
 pub(crate) struct Reply {
     pub(crate) status: StatusCode,
+    #[cfg_attr(
+        not(any(feature = "webhdfs", feature = "s3", feature = "gcs", feature = "azure")),
+        expect(dead_code)
+    )]
+    pub(crate) headers: HeaderMap,
     pub(crate) body: Vec<u8>,
 }
 
@@ -65,7 +71,7 @@ pub(crate) async fn send(request: RequestBuilder) -> Result<Reply> {
         check_length((body.len() + chunk.len()) as u64)?;
         body.extend_from_slice(&chunk);
     }
-    Ok(Reply { status: response.status(), body })
+    Ok(Reply { status: response.status(), headers: std::mem::take(response.headers_mut()), body })
 }
 
 impl Reply {
@@ -78,12 +84,6 @@ impl Reply {
         }
         StoreError::new(kind_of_status(self.status), text)
     }
-}
-
-/// The start of a server's message, fit for one line of a log.
-pub(crate) fn excerpt(message: &str) -> String {
-    let line = message.trim().lines().next().unwrap_or_default();
-    line.chars().filter(|c| !c.is_control()).take(300).collect()
 }
 
 pub(crate) fn kind_of_status(status: StatusCode) -> StoreErrorKind {

@@ -1,0 +1,106 @@
+//! Carries object_store's requests on this crate's HTTP client.
+//!
+//! object_store's own errors hide a reply's status, take a missing bucket for a missing key, and
+//! quote bodies that echo the signed request with its session token. So refusals are judged here.
+
+use std::time::Duration;
+
+use async_trait::async_trait;
+use object_store::client::{
+    HttpClient, HttpConnector, HttpError, HttpErrorKind, HttpRequest, HttpResponse, HttpService,
+};
+use object_store::{ClientConfigKey, ClientOptions};
+use reqwest::{Client, NoProxy, Proxy, StatusCode};
+use tokio::sync::OnceCell;
+
+use crate::error::{Result, StoreError, StoreErrorKind, excerpt};
+use crate::http::client::{builder, failed, kind_of_status, send};
+
+/// A host that is not in a cloud gets no answer from the address of the metadata service.
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
+
+#[derive(Debug)]
+pub(super) struct Connector;
+
+impl HttpConnector for Connector {
+    fn connect(&self, options: &ClientOptions) -> object_store::Result<HttpClient> {
+        Ok(HttpClient::new(Requests { options: options.clone(), clients: Default::default() }))
+    }
+}
+
+#[derive(Debug)]
+struct Requests {
+    options: ClientOptions,
+    /// For http and for https.
+    clients: [OnceCell<Client>; 2],
+}
+
+#[async_trait]
+impl HttpService for Requests {
+    async fn call(&self, request: HttpRequest) -> std::result::Result<HttpResponse, HttpError> {
+        let host = request.uri().host().unwrap_or_default().to_owned();
+        self.send(request)
+            .await
+            .map_err(|error| HttpError::new(HttpErrorKind::Unknown, error.about(host)))
+    }
+}
+
+impl Requests {
+    fn client(&self, secure: bool) -> Result<Client> {
+        let option = |key| self.options.get_config_value(&key);
+        let allow_http =
+            option(ClientConfigKey::AllowHttp).unwrap_or_default().to_ascii_lowercase();
+        if !secure && !["1", "true", "on", "yes", "y"].contains(&allow_http.as_str()) {
+            return Err(StoreError::invalid(
+                "an http:// endpoint needs AWS_ALLOW_HTTP, GOOGLE_ALLOW_HTTP or AZURE_ALLOW_HTTP set to true",
+            ));
+        }
+        let mut builder = builder(secure)?.connect_timeout(CONNECT_TIMEOUT);
+        if let Some(url) = option(ClientConfigKey::ProxyUrl) {
+            let excluded = option(ClientConfigKey::ProxyExcludes)
+                .and_then(|hosts| NoProxy::from_string(&hosts));
+            builder = builder.proxy(Proxy::all(url).map_err(failed)?.no_proxy(excluded));
+        }
+        builder.build().map_err(failed)
+    }
+
+    async fn send(&self, request: HttpRequest) -> Result<HttpResponse> {
+        let secure = request.uri().scheme_str() == Some("https");
+        let client = self.clients[usize::from(secure)]
+            .get_or_try_init(|| async { self.client(secure) })
+            .await?;
+        // object_store falls back to the older metadata protocol when it sees this one refused.
+        let has_fallback = request.headers().contains_key("x-aws-ec2-metadata-token-ttl-seconds");
+        let (head, body) = request.into_parts();
+        let body =
+            http_body_util::BodyExt::collect(body).await.map_err(StoreError::invalid)?.to_bytes();
+        let request =
+            client.request(head.method, head.uri.to_string()).headers(head.headers).body(body);
+        let reply = send(request).await?;
+        if !(has_fallback && reply.status == StatusCode::FORBIDDEN) {
+            judge(reply.status, &reply.body)?;
+        }
+        let mut response = HttpResponse::new(reply.body.into());
+        (*response.status_mut(), *response.headers_mut()) = (reply.status, reply.headers);
+        Ok(response)
+    }
+}
+
+/// Passes a success or a missing key, and turns any other reply into an error.
+pub(crate) fn judge(status: StatusCode, body: &[u8]) -> Result<()> {
+    if status.is_success() {
+        return Ok(());
+    }
+    let body = String::from_utf8_lossy(body);
+    let element = |tag: &str| Some(body.split_once(&format!("<{tag}>"))?.1.split_once('<')?.0);
+    let kind = match element("Code") {
+        Some("NoSuchBucket" | "ContainerNotFound") => StoreErrorKind::Invalid,
+        _ if status == StatusCode::NOT_FOUND => return Ok(()),
+        Some("RequestTimeout" | "OperationAborted") => StoreErrorKind::Unavailable,
+        Some("ExpiredToken" | "InvalidToken") => StoreErrorKind::Denied,
+        _ => kind_of_status(status),
+    };
+    let mut parts = vec![format!("the server answered {status}")];
+    parts.extend(["Code", "Message"].into_iter().filter_map(element).map(excerpt));
+    Err(StoreError::new(kind, parts.join(": ")))
+}

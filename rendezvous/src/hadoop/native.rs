@@ -1,0 +1,136 @@
+//! HDFS by its own RPC protocol, with no JVM.
+
+use std::sync::LazyLock;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use bytes::Bytes;
+use hdfs_native::{Client, ClientBuilder, HdfsError, WriteOptions};
+use tokio::runtime::{self, Runtime};
+use tokio::task::JoinSet;
+use url::Url;
+
+use crate::backend::Backend;
+use crate::error::{Result, StoreError, StoreErrorKind};
+use crate::name;
+use crate::store::{MAX_VALUE, check_length};
+
+/// hdfs-native shares DataNode connections across the whole process, and a connection hangs while
+/// the runtime that made it is idle. So all calls run on one runtime that is always driven.
+static RUNTIME: LazyLock<std::io::Result<Runtime>> = LazyLock::new(|| {
+    runtime::Builder::new_multi_thread()
+        .worker_threads(1)
+        .thread_name("allhands-hdfs")
+        .enable_all()
+        .build()
+});
+
+/// One quick pass over the NameNodes. Pauses and further attempts are up to the caller.
+const FAILOVER: [(&str, &str); 3] = [
+    ("dfs.client.failover.max.attempts", "4"),
+    ("dfs.client.failover.sleep.base.millis", "1"),
+    ("dfs.client.failover.sleep.max.millis", "1"),
+];
+
+pub(crate) struct Hdfs {
+    /// A NameNode, a name service, or nothing for the configuration's default.
+    cluster: String,
+    user: Option<String>,
+    folder: String,
+}
+
+impl Hdfs {
+    pub(crate) fn new(rest: &str) -> Result<Self> {
+        let url = Url::parse(&format!("hdfs://{rest}")).map_err(StoreError::invalid)?;
+        if url.query().is_some() || url.fragment().is_some() {
+            return Err(StoreError::invalid("write ? as %3F, and # as %23"));
+        }
+        let cluster =
+            format!("hdfs://{}/", &url[url::Position::BeforeHost..url::Position::AfterPort]);
+        Ok(Self { cluster, user: super::user(&url)?, folder: super::folder(&url)? })
+    }
+
+    fn path(&self, name: &str) -> String {
+        format!("{}/{name}", self.folder)
+    }
+
+    async fn run<T, Fut>(&self, work: impl FnOnce(Client) -> Fut) -> Result<T>
+    where
+        T: Send + 'static,
+        Fut: Future<Output = hdfs_native::Result<T>> + Send + 'static,
+    {
+        let runtime = RUNTIME.as_ref().map_err(StoreError::invalid)?.handle();
+        let builder = ClientBuilder::new().with_url(&self.cluster).with_config(FAILOVER);
+        let builder = self.user.iter().fold(builder, ClientBuilder::with_user);
+        let client = builder.with_io_runtime(runtime.clone()).build().map_err(|error| {
+            StoreError::invalid(format!(
+                "{error}; give hdfs://namenode:port/path, or check HADOOP_CONF_DIR"
+            ))
+        })?;
+        // Dropping the set cancels the task.
+        let mut task = JoinSet::new();
+        task.spawn_on(work(client), runtime);
+        let outcome = task.join_next().await.expect("the set holds a task");
+        outcome.map_err(StoreError::unavailable)?.map_err(classify)
+    }
+}
+
+#[async_trait]
+impl Backend for Hdfs {
+    async fn write(&self, name: &str, value: &[u8]) -> Result<()> {
+        let (temporary, path) = (self.path(&name::temporary()), self.path(name));
+        let value = Bytes::copy_from_slice(value);
+        self.run(|client| async move {
+            let mut file = client.create(&temporary, WriteOptions::default()).await?;
+            let publish = async {
+                file.write_bytes(value).await?;
+                file.close().await?;
+                client.rename(&temporary, &path, true).await
+            };
+            let outcome = publish.await;
+            if outcome.is_err() {
+                let _ = client.delete(&temporary, false).await;
+            }
+            outcome
+        })
+        .await
+    }
+
+    async fn read(&self, name: &str, _hold: Duration) -> Result<Option<Vec<u8>>> {
+        let path = self.path(name);
+        let read = |client: Client| async move {
+            match client.read(&path).await {
+                Ok(mut file) => Ok(Some(Vec::from(file.read_bytes(MAX_VALUE + 1).await?))),
+                Err(HdfsError::FileNotFound(_)) => Ok(None),
+                Err(HdfsError::RPCError(class, _)) if super::means_absent(&class) => Ok(None),
+                Err(error) => Err(error),
+            }
+        };
+        let value = self.run(read).await?;
+        check_length(value.as_ref().map_or(0, Vec::len) as u64).map(|()| value)
+    }
+
+    async fn remove(&self, name: &str) -> Result<()> {
+        let path = self.path(name);
+        self.run(|client| async move { client.delete(&path, false).await.map(drop) }).await
+    }
+}
+
+fn classify(error: HdfsError) -> StoreError {
+    let kind = match &error {
+        HdfsError::RPCError(class, message) | HdfsError::FatalRPCError(class, message) => {
+            return super::exception(class, message);
+        }
+        HdfsError::SASLError(_) | HdfsError::GSSAPIError(..) | HdfsError::NoSASLMechanism => {
+            StoreErrorKind::Denied
+        }
+        HdfsError::InvalidPath(_)
+        | HdfsError::InvalidArgument(_)
+        | HdfsError::AlreadyExists(_)
+        | HdfsError::IsADirectoryError(_)
+        | HdfsError::UnsupportedFeature(_)
+        | HdfsError::UnsupportedErasureCodingPolicy(_) => StoreErrorKind::Invalid,
+        _ => StoreErrorKind::Unavailable,
+    };
+    StoreError::new(kind, error)
+}

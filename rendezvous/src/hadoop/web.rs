@@ -1,0 +1,203 @@
+//! HDFS by its REST API.
+
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Duration;
+
+use async_trait::async_trait;
+use reqwest::header::{CONTENT_LENGTH, CONTENT_TYPE, LOCATION};
+use reqwest::{Method, StatusCode};
+use serde_json::Value;
+use url::{Url, form_urlencoded};
+
+use crate::backend::Backend;
+use crate::error::{Result, StoreError, StoreErrorKind};
+use crate::http::client::{Direct, Reply, send};
+use crate::{name, open};
+
+/// Hadoop 3's ports.
+const DEFAULT_PORT: u16 = 9870;
+const DEFAULT_SECURE_PORT: u16 = 9871;
+
+pub(crate) struct WebHdfs {
+    client: Direct,
+    name_nodes: Vec<Url>,
+    /// The NameNode to ask first.
+    active: AtomicUsize,
+    folder: String,
+    user: Option<String>,
+    token: Option<String>,
+}
+
+impl WebHdfs {
+    /// `rest` is `[user@]host[:port][,host[:port]…]/folder[?delegation=token]`.
+    pub(crate) fn new(rest: &str, secure: bool) -> Result<Self> {
+        let (authority, tail) = rest.split_at(rest.find(['/', '?', '#']).unwrap_or(rest.len()));
+        let (user, hosts) = authority.split_at(authority.rfind('@').map_or(0, |at| at + 1));
+        let name_nodes =
+            hosts.split(',').map(|host| name_node(host.trim(), secure)).collect::<Result<_>>()?;
+        let url = open::parse("webhdfs", &format!("{user}cluster{tail}"))?;
+        let (mut user, mut token) = (super::user(&url)?, None);
+        for (name, value) in url.query_pairs() {
+            match &*name {
+                "user.name" => user = Some(value.into_owned()),
+                "delegation" => token = Some(value.into_owned()),
+                _ => {
+                    return Err(StoreError::invalid(
+                        "the query may hold only user.name and delegation",
+                    ));
+                }
+            }
+        }
+        let variable = |name| std::env::var(name).ok().filter(|user| !user.is_empty());
+        let user = user.or_else(|| variable("HADOOP_USER_NAME")).or_else(|| variable("USER"));
+        let folder = super::folder(&url)?;
+        Ok(Self {
+            client: Direct::new(secure),
+            name_nodes,
+            active: AtomicUsize::new(0),
+            folder,
+            user,
+            token,
+        })
+    }
+
+    /// Asks each NameNode in turn until one gives a lasting answer. `None` means no such file.
+    async fn call(
+        &self,
+        method: Method,
+        name: &str,
+        query: &[(&str, &str)],
+        data: &[u8],
+    ) -> Result<Option<Vec<u8>>> {
+        let (first, count) = (self.active.load(Ordering::Relaxed), self.name_nodes.len());
+        let mut faults = Vec::new();
+        for index in (first..first + count).map(|index| index % count) {
+            // Moving on beforehand also gets past a NameNode that hangs until this call is dropped.
+            self.active.store((index + 1) % count, Ordering::Relaxed);
+            let node = &self.name_nodes[index];
+            match self.ask(method.clone(), self.url(node, name, query), data).await {
+                Err(fault) if fault.kind() == StoreErrorKind::Unavailable => {
+                    faults.push(format!("{}: {fault}", node.authority()));
+                }
+                outcome => {
+                    self.active.store(index, Ordering::Relaxed);
+                    return outcome;
+                }
+            }
+        }
+        Err(StoreError::unavailable(faults.join("; ")))
+    }
+
+    fn url(&self, node: &Url, name: &str, query: &[(&str, &str)]) -> Url {
+        let mut url = node.clone();
+        url.set_path(&format!(
+            "/webhdfs/v1{}/{name}",
+            self.folder.replace('%', "%25").replace('\\', "%5C")
+        ));
+        // A token names its own user, and Hadoop refuses another beside it.
+        let token = self.token.as_ref().map(|token| ("delegation", token));
+        let identity = token.or(self.user.as_ref().map(|user| ("user.name", user)));
+        url.query_pairs_mut().extend_pairs(query).extend_pairs(identity);
+        url
+    }
+
+    /// A NameNode handles no data: it redirects reads and writes to a DataNode.
+    async fn ask(&self, method: Method, url: Url, data: &[u8]) -> Result<Option<Vec<u8>>> {
+        let reply = self.request(method.clone(), url.clone(), &[]).await?;
+        if reply.status != StatusCode::TEMPORARY_REDIRECT {
+            if reply.status.is_success() && (method == Method::GET || !data.is_empty()) {
+                return Err(StoreError::invalid("the server did not redirect to a DataNode"));
+            }
+            return interpret(reply);
+        }
+        let target =
+            reply.headers.get(LOCATION).and_then(|location| url.join(location.to_str().ok()?).ok());
+        // Going from https to http would expose the token.
+        let target = target.filter(|target| target.scheme() == url.scheme());
+        let target = target.ok_or_else(|| {
+            StoreError::invalid(format!("the redirect has no {} URL", url.scheme()))
+        })?;
+        let data_node = format!("DataNode {}", target.authority());
+        self.request(method, target, data)
+            .await
+            .and_then(interpret)
+            .map_err(|error| error.about(data_node))
+    }
+
+    async fn request(&self, method: Method, url: Url, data: &[u8]) -> Result<Reply> {
+        let mut request = self.client.get().await?.request(method.clone(), url);
+        if method == Method::PUT {
+            request = request
+                .header(CONTENT_TYPE, "application/octet-stream")
+                .header(CONTENT_LENGTH, data.len());
+        }
+        send(request.body(data.to_vec())).await
+    }
+}
+
+#[async_trait]
+impl Backend for WebHdfs {
+    async fn write(&self, name: &str, value: &[u8]) -> Result<()> {
+        let (temporary, destination) = (name::temporary(), format!("{}/{name}", self.folder));
+        let publish = async {
+            self.call(Method::PUT, &temporary, &[("op", "CREATE"), ("overwrite", "true")], value)
+                .await?;
+            let rename =
+                [("op", "RENAME"), ("destination", &destination), ("renameoptions", "OVERWRITE")];
+            match self.call(Method::PUT, &temporary, &rename, &[]).await? {
+                None => Err(StoreError::unavailable("the temporary file vanished")),
+                Some(body) if json(&body)["boolean"] == false => {
+                    Err(StoreError::invalid("the server does not rename onto an existing file"))
+                }
+                Some(_) => Ok(()),
+            }
+        };
+        let outcome = publish.await;
+        if outcome.is_err() {
+            let _ = self.remove(&temporary).await;
+        }
+        outcome
+    }
+
+    async fn read(&self, name: &str, _hold: Duration) -> Result<Option<Vec<u8>>> {
+        self.call(Method::GET, name, &[("op", "OPEN")], &[]).await
+    }
+
+    async fn remove(&self, name: &str) -> Result<()> {
+        self.call(Method::DELETE, name, &[("op", "DELETE")], &[]).await.map(drop)
+    }
+
+    fn secrets(&self) -> Vec<String> {
+        let spellings = |token: &String| {
+            [token.clone(), form_urlencoded::byte_serialize(token.as_bytes()).collect()]
+        };
+        self.token.iter().flat_map(spellings).collect()
+    }
+}
+
+fn name_node(host: &str, secure: bool) -> Result<Url> {
+    let url = open::parse("webhdfs", host)?;
+    let (scheme, port) =
+        if secure { ("https", DEFAULT_SECURE_PORT) } else { ("http", DEFAULT_PORT) };
+    open::parse(
+        scheme,
+        &format!("{}:{}", url.host_str().unwrap_or_default(), url.port().unwrap_or(port)),
+    )
+}
+
+fn json(body: &[u8]) -> Value {
+    serde_json::from_slice(body).unwrap_or_default()
+}
+
+/// Most exceptions come under status 403, so the body decides.
+pub(crate) fn interpret(reply: Reply) -> Result<Option<Vec<u8>>> {
+    if reply.status.is_success() {
+        return Ok(Some(reply.body));
+    }
+    let remote = &json(&reply.body)["RemoteException"];
+    match remote["exception"].as_str() {
+        Some(class) if super::means_absent(class) => Ok(None),
+        Some(class) => Err(super::exception(class, remote["message"].as_str().unwrap_or_default())),
+        None => Err(reply.refusal()),
+    }
+}

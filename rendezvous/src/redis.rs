@@ -1,0 +1,70 @@
+//! Redis, with keys under `allhands:`.
+
+use std::time::Duration;
+
+use async_trait::async_trait;
+use redis::{AsyncConnectionConfig, Client, Cmd, ErrorKind, FromRedisValue, RedisError};
+use url::Url;
+
+use crate::backend::Backend;
+use crate::error::{Result, StoreError, StoreErrorKind};
+use crate::open::decode;
+
+pub(crate) struct Redis {
+    client: Client,
+    password: String,
+}
+
+impl Redis {
+    pub(crate) fn new(url: &Url) -> Result<Self> {
+        let client = Client::open(url.as_str()).map_err(|error| {
+            StoreError::invalid(format!("{error}; expected redis://host:port/database-number"))
+        })?;
+        Ok(Self { client, password: decode(url.password().unwrap_or_default())? })
+    }
+
+    async fn run<T: FromRedisValue>(&self, command: &Cmd) -> Result<T> {
+        // The library's own timeouts are too short for a loaded host, and the caller has a deadline.
+        let config =
+            AsyncConnectionConfig::new().set_connection_timeout(None).set_response_timeout(None);
+        let connection = self.client.get_multiplexed_async_connection_with_config(&config).await;
+        command.query_async(&mut connection.map_err(classify)?).await.map_err(classify)
+    }
+}
+
+fn key(name: &str) -> String {
+    format!("allhands:{name}")
+}
+
+#[async_trait]
+impl Backend for Redis {
+    async fn write(&self, name: &str, value: &[u8]) -> Result<()> {
+        self.run(redis::cmd("SET").arg(key(name)).arg(value)).await
+    }
+
+    async fn read(&self, name: &str, _hold: Duration) -> Result<Option<Vec<u8>>> {
+        self.run(redis::cmd("GET").arg(key(name))).await
+    }
+
+    async fn remove(&self, name: &str) -> Result<()> {
+        self.run(redis::cmd("DEL").arg(key(name))).await
+    }
+
+    fn secrets(&self) -> Vec<String> {
+        vec![self.password.clone()]
+    }
+}
+
+fn classify(error: RedisError) -> StoreError {
+    let kind = match (error.kind(), error.code()) {
+        (ErrorKind::AuthenticationFailed, _)
+        | (_, Some("NOAUTH" | "WRONGPASS" | "NOPERM" | "DENIED")) => StoreErrorKind::Denied,
+        (ErrorKind::Io, _)
+        | (_, Some("LOADING" | "BUSY" | "TRYAGAIN" | "MASTERDOWN" | "READONLY")) => {
+            StoreErrorKind::Unavailable
+        }
+        _ if error.to_string().contains("max number of clients") => StoreErrorKind::Unavailable,
+        _ => StoreErrorKind::Invalid,
+    };
+    StoreError::new(kind, error)
+}
