@@ -1,0 +1,106 @@
+//! How each cloud's refusals are judged. Every test gives static keys and a loopback endpoint.
+
+use allhands_rendezvous::StoreErrorKind::{Denied, Invalid, Unavailable};
+use allhands_rendezvous::open;
+
+use crate::fails;
+use crate::support::{in_child_with, mock, reply};
+
+/// An endpoint that refuses each key in the way that the key names.
+fn refusing_endpoint() -> String {
+    let address = mock(|request| {
+        let (status, code) = match request.target.split('?').next()?.rsplit(['/', 'F']).next()? {
+            "absent" => (404, "NoSuchKey"),
+            "bucket" => (404, "NoSuchBucket"),
+            "container" => (404, "ContainerNotFound"),
+            "busy" => (503, "SlowDown"),
+            "forbidden" => (403, "SignatureDoesNotMatch"),
+            _ => return None,
+        };
+        reply(
+            status,
+            format!(
+                "<Error><Code>{code}</Code><Message>hunter22</Message><Signed>echo</Signed></Error>"
+            ),
+        )
+    });
+    format!("http://{address}")
+}
+
+async fn refusals_are_told_apart(url: &str) {
+    let store = open(url, None).unwrap();
+    assert_eq!(store.get("absent").await.unwrap(), None);
+    fails(store.get("bucket").await, Invalid, &[url, "NoSuchBucket"]);
+    fails(store.get("container").await, Invalid, &["ContainerNotFound"]);
+    fails(store.set("busy", b"1").await, Unavailable, &["503"]);
+    fails(store.get("reset").await, Unavailable, &["reset"]);
+    let text = fails(store.set("forbidden", b"1").await, Denied, &["SignatureDoesNotMatch"]);
+    assert!(!text.contains("hunter22") && !text.contains("echo"), "{text}");
+}
+
+#[cfg(feature = "s3")]
+mod s3 {
+    use super::*;
+    use crate::support::s3_variables;
+
+    #[tokio::test]
+    async fn tells_refusals_apart() {
+        if in_child_with(&s3_variables(&refusing_endpoint(), "hunter22")) {
+            refusals_are_told_apart("s3://bucket/folder").await;
+        }
+    }
+
+    async fn is_refused_with(name: &str, value: &str) {
+        let endpoint = refusing_endpoint();
+        if in_child_with(&[s3_variables(&endpoint, "password"), vec![(name, value)]].concat()) {
+            fails(open("s3://bucket", None).unwrap().get("absent").await, Invalid, &[name]);
+        }
+    }
+
+    #[tokio::test]
+    async fn an_endpoint_with_no_scheme_is_refused() {
+        is_refused_with("AWS_ENDPOINT", "localhost:1").await;
+    }
+
+    #[tokio::test]
+    async fn a_key_with_a_line_break_is_refused() {
+        is_refused_with("AWS_ACCESS_KEY_ID", "a\nb").await;
+    }
+
+    #[tokio::test]
+    async fn plain_http_must_be_allowed() {
+        is_refused_with("AWS_ALLOW_HTTP", "false").await;
+    }
+}
+
+#[cfg(feature = "gcs")]
+#[tokio::test]
+async fn google_tells_refusals_apart() {
+    let key = format!(
+        r#"{{"gcs_base_url": "{}", "disable_oauth": true, "client_email": "", "private_key": "", "private_key_id": ""}}"#,
+        refusing_endpoint()
+    );
+    let variables = [
+        ("GOOGLE_SERVICE_ACCOUNT_KEY", &*key),
+        ("GOOGLE_ALLOW_HTTP", "true"),
+        ("GOOGLE_TEST_TOKEN", "hunter22"),
+    ];
+    if in_child_with(&variables) {
+        refusals_are_told_apart("gs://bucket/folder").await;
+    }
+}
+
+#[cfg(feature = "azure")]
+#[tokio::test]
+async fn azure_tells_refusals_apart() {
+    let endpoint = refusing_endpoint();
+    let variables = [
+        ("AZURE_STORAGE_ENDPOINT", &*endpoint),
+        ("AZURE_ALLOW_HTTP", "true"),
+        ("AZURE_STORAGE_ACCOUNT_NAME", "account"),
+        ("AZURE_STORAGE_ACCOUNT_KEY", "hunter22"),
+    ];
+    if in_child_with(&variables) {
+        refusals_are_told_apart("az://container/folder").await;
+    }
+}

@@ -1,0 +1,79 @@
+use std::fs;
+
+use allhands_rendezvous::StoreErrorKind::Invalid;
+use allhands_rendezvous::{conformance, open, open_folder};
+use tempfile::tempdir;
+
+use crate::fails;
+use crate::support::{PATIENCE, in_child_with};
+
+#[tokio::test]
+async fn conforms_in_an_absent_folder_and_leaves_nothing_behind() {
+    let root = tempdir().unwrap();
+    let folder = root.path().join("a/b");
+    conformance::check(&open_folder(&folder).unwrap()).await;
+    assert_eq!(fs::read_dir(folder).unwrap().count(), 0);
+    assert_eq!(fs::read_dir(root.path()).unwrap().count(), 1);
+}
+
+#[tokio::test]
+async fn a_path_and_its_urls_name_the_same_folder() {
+    let root = tempdir().unwrap();
+    let path = format!("{}/a b#?@", root.path().display());
+    open(&path, None).unwrap().set("key", b"1").await.unwrap();
+    let encoded = path.replace(' ', "%20");
+    for url in
+        [format!(" FILE://{path}/\n"), format!("file://localhost{encoded}"), format!("file:{path}")]
+    {
+        assert_eq!(open(&url, None).unwrap().get("key").await.unwrap().unwrap(), b"1", "{url}");
+    }
+}
+
+#[tokio::test]
+async fn a_relative_path_survives_a_change_of_directory() {
+    if in_child_with(&[]) {
+        let (first, second) = (tempdir().unwrap(), tempdir().unwrap());
+        std::env::set_current_dir(&first).unwrap();
+        let store = open("store", None).unwrap();
+        std::env::set_current_dir(&second).unwrap();
+        store.set("key", b"1").await.unwrap();
+        assert_eq!(fs::read(first.path().join("store/key")).unwrap(), b"1");
+    }
+}
+
+#[tokio::test]
+async fn a_folder_that_cannot_be_made_fails_writers_and_readers_at_once() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let path = format!("{}/store", file.path().display());
+    let store = open(&path, None).unwrap();
+    fails(store.set("key", b"1").await, Invalid, &[&path]);
+    fails(store.wait(&["key"], PATIENCE).await, Invalid, &[&path]);
+}
+
+/// Permissions would not stop a test that runs as root, but nobody can make a file in /proc.
+#[cfg(target_os = "linux")]
+#[tokio::test]
+async fn an_unwritable_folder_fails_writers_and_readers_at_once() {
+    let store = open("/proc/self", None).unwrap();
+    let errors = [
+        store.set("key", b"1").await.unwrap_err(),
+        store.wait(&["key"], PATIENCE).await.unwrap_err(),
+    ];
+    for error in errors {
+        assert!(
+            matches!(error.kind(), Invalid | allhands_rendezvous::StoreErrorKind::Denied),
+            "{error}"
+        );
+        assert!(error.to_string().contains("/proc/self"), "{error}");
+    }
+}
+
+#[tokio::test]
+async fn a_huge_file_or_a_folder_under_a_key_is_refused() {
+    let root = tempdir().unwrap();
+    fs::File::create(root.path().join("huge")).unwrap().set_len(1 << 30).unwrap();
+    fs::create_dir(root.path().join("folder")).unwrap();
+    let store = open_folder(&root).unwrap();
+    fails(store.get("huge").await, Invalid, &["4 MiB"]);
+    fails(store.get("folder").await, Invalid, &["not a file"]);
+}

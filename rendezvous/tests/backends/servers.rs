@@ -1,0 +1,199 @@
+//! The backends against real servers.
+
+use allhands_rendezvous::StoreErrorKind::{Denied, Invalid, Unavailable};
+use allhands_rendezvous::{conformance, open};
+
+use crate::fails;
+use crate::support::{
+    HDFS, MINIO, PATIENCE, REDIS, S3, TCPSTORE, WEBHDFS, in_child_with, reserve_port, s3_variables,
+};
+
+async fn conforms_at(url: &str) {
+    conformance::check(&open(url, None).unwrap()).await;
+}
+
+async fn only_the_owner_may_write(url: &str) {
+    open(url, None).unwrap().set("owned", b"1").await.unwrap();
+    let store = open(&url.replace("tester@", "stranger@"), None).unwrap();
+    fails(store.set("owned", b"2").await, Denied, &["Permission denied", "stranger"]);
+}
+
+async fn a_file_is_no_folder(url: &str) {
+    open(url, None).unwrap().set("file", b"1").await.unwrap();
+    fails(
+        open(&format!("{url}/file/folder"), None).unwrap().set("key", b"1").await,
+        Invalid,
+        &["directory"],
+    );
+}
+
+mod hdfs {
+    use super::*;
+
+    #[tokio::test]
+    #[ignore = "needs .ci/services/hdfs"]
+    async fn conforms() {
+        conforms_at(HDFS).await;
+    }
+
+    #[tokio::test]
+    #[ignore = "needs .ci/services/hdfs"]
+    async fn a_forbidden_or_impossible_path_fails_at_once() {
+        only_the_owner_may_write(HDFS).await;
+        a_file_is_no_folder(HDFS).await;
+    }
+
+    #[tokio::test]
+    #[ignore = "needs .ci/services/hdfs"]
+    async fn the_variables_give_the_user_and_a_name_service_with_a_dead_name_node() {
+        let ((_port, dead), folder) = (reserve_port(), tempfile::tempdir().unwrap());
+        let properties = [
+            ("fs.defaultFS", "hdfs://cluster"),
+            ("dfs.ha.namenodes.cluster", "a,b"),
+            ("dfs.namenode.rpc-address.cluster.a", &dead.to_string()),
+            ("dfs.namenode.rpc-address.cluster.b", "127.0.0.1:29000"),
+        ]
+        .map(|(name, value)| {
+            format!("<property><name>{name}</name><value>{value}</value></property>")
+        });
+        let configuration = format!("<configuration>{}</configuration>", properties.concat());
+        std::fs::write(folder.path().join("core-site.xml"), configuration).unwrap();
+        if in_child_with(&[
+            ("HADOOP_CONF_DIR", folder.path().to_str().unwrap()),
+            ("HADOOP_USER_NAME", "tester"),
+        ]) {
+            open("hdfs://cluster/configured", None).unwrap().set("key", b"1").await.unwrap();
+            assert_eq!(
+                open("hdfs:///configured", None).unwrap().get("key").await.unwrap().unwrap(),
+                b"1"
+            );
+        }
+    }
+
+    #[cfg(target_os = "linux")]
+    #[tokio::test]
+    #[ignore = "needs .ci/services/hdfs"]
+    async fn polling_leaks_no_descriptors() {
+        if in_child_with(&[]) {
+            let store = open(HDFS, None).unwrap();
+            for _ in 0..200 {
+                assert_eq!(store.get("absent").await.unwrap(), None);
+            }
+            assert!(std::fs::read_dir("/proc/self/fd").unwrap().count() < 100);
+        }
+    }
+
+    #[tokio::test]
+    async fn an_absent_server_is_a_passing_fault() {
+        let (_port, dead) = reserve_port();
+        fails(
+            open(&format!("hdfs://{dead}/a"), None).unwrap().get("key").await,
+            Unavailable,
+            &["refused"],
+        );
+    }
+}
+
+mod webhdfs {
+    use super::*;
+
+    #[tokio::test]
+    #[ignore = "needs .ci/services/hdfs"]
+    async fn conforms() {
+        conforms_at(WEBHDFS).await;
+    }
+
+    #[tokio::test]
+    #[ignore = "needs .ci/services/hdfs"]
+    async fn a_forbidden_or_impossible_path_fails_at_once() {
+        only_the_owner_may_write(WEBHDFS).await;
+        a_file_is_no_folder(WEBHDFS).await;
+    }
+
+    #[tokio::test]
+    #[ignore = "needs .ci/services/hdfs"]
+    async fn shares_its_keys_with_the_native_client() {
+        open(WEBHDFS, None).unwrap().set("Shared/key", b"1").await.unwrap();
+        assert_eq!(open(HDFS, None).unwrap().get("Shared/key").await.unwrap().unwrap(), b"1");
+    }
+}
+
+mod s3 {
+    use super::*;
+
+    #[tokio::test]
+    #[ignore = "needs .ci/services/minio"]
+    async fn conforms() {
+        if in_child_with(&s3_variables(MINIO, "test-password")) {
+            conforms_at(S3).await;
+        }
+    }
+
+    #[tokio::test]
+    #[ignore = "needs .ci/services/minio"]
+    async fn a_missing_bucket_fails_at_once() {
+        if in_child_with(&s3_variables(MINIO, "test-password")) {
+            fails(
+                open("s3://missing/a", None).unwrap().wait(&["key"], PATIENCE).await,
+                Invalid,
+                &["NoSuchBucket"],
+            );
+        }
+    }
+
+    #[tokio::test]
+    #[ignore = "needs .ci/services/minio"]
+    async fn a_wrong_key_fails_at_once() {
+        if in_child_with(&s3_variables(MINIO, "hunter2")) {
+            fails(
+                open(S3, None).unwrap().wait(&["key"], PATIENCE).await,
+                Denied,
+                &["SignatureDoesNotMatch"],
+            );
+        }
+    }
+}
+
+mod redis {
+    use super::*;
+
+    #[tokio::test]
+    #[ignore = "needs .ci/services/redis"]
+    async fn conforms() {
+        conforms_at(REDIS).await;
+    }
+
+    #[tokio::test]
+    #[ignore = "needs .ci/services/redis"]
+    async fn a_wrong_or_missing_password_fails_at_once() {
+        for (rest, cause) in [
+            (":hunter2@127.0.0.1:26379", "WRONGPASS"),
+            ("127.0.0.1:26379", "NOAUTH"),
+            ("127.0.0.1:26379/1", "Authentication required"),
+        ] {
+            let outcome =
+                open(&format!("redis://{rest}"), None).unwrap().wait(&["key"], PATIENCE).await;
+            assert!(!fails(outcome, Denied, &[cause]).contains("hunter2"));
+        }
+    }
+
+    #[tokio::test]
+    async fn an_absent_server_is_a_passing_fault() {
+        let (_port, dead) = reserve_port();
+        fails(
+            open(&format!("redis://{dead}"), None).unwrap().get("key").await,
+            Unavailable,
+            &["refused"],
+        );
+    }
+}
+
+mod tcpstore {
+    use super::*;
+
+    #[tokio::test]
+    #[ignore = "needs .ci/services/tcpstore"]
+    async fn conforms() {
+        conforms_at(TCPSTORE).await;
+    }
+}
