@@ -1,0 +1,123 @@
+//! The manifest: the one file whose replacement makes a checkpoint visible.
+
+use std::collections::HashSet;
+
+use serde::{Deserialize, Serialize};
+use serde_json::value::RawValue;
+use sha2::{Digest, Sha256};
+
+use crate::parameter_server::declaration::{Shape, Spec};
+use crate::parameter_server::rule::MAX_STATE_PER_VALUE;
+
+const FORMAT: u64 = 1;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(in crate::parameter_server) struct SavedTable {
+    pub spec: Spec,
+    pub state_per_value: usize,
+    pub slices: Vec<SavedSlice>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(in crate::parameter_server) struct SavedSlice {
+    /// Relative to the manifest's folder.
+    pub file: String,
+    pub bytes: u64,
+    pub sha256: String,
+    pub version: u64,
+    /// The first element of a dense slice. Zero for a sparse one.
+    pub start: usize,
+    /// Elements of a dense slice, or rows of a sparse one.
+    pub count: usize,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Envelope<'a> {
+    format: u64,
+    /// Of the text of `tables`, exactly as the file has it.
+    sha256: String,
+    #[serde(borrow)]
+    tables: &'a RawValue,
+}
+
+pub(in crate::parameter_server) fn encode(tables: &[SavedTable]) -> serde_json::Result<Vec<u8>> {
+    let tables = RawValue::from_string(serde_json::to_string_pretty(tables)?)?;
+    let sha256 = hex::encode(Sha256::digest(tables.get()));
+    serde_json::to_vec_pretty(&Envelope { format: FORMAT, sha256, tables: &tables })
+}
+
+pub(in crate::parameter_server) fn decode(bytes: &[u8]) -> Result<Vec<SavedTable>, String> {
+    // A later format may differ in everything else.
+    #[derive(Deserialize)]
+    struct Format {
+        format: u64,
+    }
+    let Format { format } = serde_json::from_slice(bytes).map_err(|error| error.to_string())?;
+    if format != FORMAT {
+        return Err(format!("it has format {format}, and this release reads format {FORMAT}"));
+    }
+    let envelope: Envelope = serde_json::from_slice(bytes).map_err(|error| error.to_string())?;
+    if hex::encode(Sha256::digest(envelope.tables.get())) != envelope.sha256 {
+        return Err("it does not match its checksum".into());
+    }
+    decode_tables(envelope.tables.get().as_bytes())
+}
+
+pub(in crate::parameter_server) fn decode_tables(bytes: &[u8]) -> Result<Vec<SavedTable>, String> {
+    let tables: Vec<_> = serde_json::from_slice(bytes).map_err(|error| error.to_string())?;
+    check(&tables)?;
+    Ok(tables)
+}
+
+pub(super) fn check(tables: &[SavedTable]) -> Result<(), String> {
+    let mut names = HashSet::new();
+    for table in tables {
+        let name = &table.spec.name;
+        if !names.insert(name) {
+            return Err(format!("table {name:?} appears twice"));
+        }
+        table.check().map_err(|why| format!("table {name:?}: {why}"))?;
+    }
+    Ok(())
+}
+
+impl SavedTable {
+    /// Slices of an asynchronous table may differ. Taking the latest keeps versions from going back.
+    pub fn version(&self) -> u64 {
+        self.slices.iter().map(|slice| slice.version).max().unwrap_or(0)
+    }
+
+    /// Whether the slices are in order and make up the whole table.
+    pub fn is_whole(&self, servers: usize) -> bool {
+        match self.spec.shape {
+            Shape::Dense { length } => {
+                let follow = |next, slice: &SavedSlice| {
+                    slice.start.checked_add(slice.count).filter(|_| slice.start == next)
+                };
+                self.slices.iter().try_fold(0, follow) == Some(length)
+            }
+            Shape::Sparse { .. } => self.slices.len() == servers,
+        }
+    }
+
+    fn check(&self) -> Result<(), String> {
+        self.spec.check().map_err(|error| error.to_string())?;
+        if self.state_per_value > MAX_STATE_PER_VALUE || self.version() > u64::MAX / 2 {
+            return Err("its state or its version is out of range".into());
+        }
+        if self.slices.is_empty() || !self.is_whole(self.slices.len()) {
+            return Err("its slices do not make up the table".into());
+        }
+        for slice in &self.slices {
+            if !slice.file.split('/').all(super::is_plain_name) {
+                return Err(format!("{:?} is not a file of the checkpoint", slice.file));
+            }
+            // With the file's size confirmed, this bounds what a restore allocates.
+            let data = super::tensors::data_bytes(self, slice.count);
+            if data.is_none_or(|data| data > slice.bytes) {
+                return Err(format!("{} is too short for its slice", slice.file));
+            }
+        }
+        Ok(())
+    }
+}

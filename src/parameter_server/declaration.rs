@@ -1,0 +1,228 @@
+//! What a table is: its name, shape, first values, update rule and mode.
+
+use std::fmt;
+use std::ops::Range;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::invalid;
+use super::layout::mix;
+use super::rule::Update;
+use crate::Result;
+use crate::round::Quorum;
+
+const MAX_NAME: usize = 256;
+const MAX_WIDTH: usize = 1 << 16;
+const MAX_SETTINGS: usize = 64;
+
+/// When a table's pushes are applied.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Mode {
+    /// A step takes one push from every worker that has not completed.
+    #[default]
+    Synchronous,
+    /// Each push is a step of its own, applied on arrival.
+    Asynchronous {
+        /// A push is too late if the table is more than this many versions past the one that it
+        /// was computed from. Each slice judges this by itself.
+        max_staleness: Option<u64>,
+    },
+    /// Each step is a [`Round`](crate::round::Round), and the version is its number. A round that
+    /// ends with too few raises the version and leaves the values as they were.
+    Quorum(Quorum),
+}
+
+/// How a step's pushes become the one gradient that its rule sees.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+#[non_exhaustive]
+pub enum Combine {
+    /// `Σ push / Σ weight`: each push is a sum over as many samples as its weight says.
+    Mean,
+    /// `Σ (weight × push) / Σ weight`: each push is a mean already, or a model. For a row of a
+    /// sparse table, only the pushes that have the row take part.
+    WeightedMean,
+    /// `Σ push`. Weights play no part.
+    Sum,
+}
+
+/// A table as a worker asks for it. It is synchronous and starts at zero, unless told otherwise.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Declaration {
+    name: String,
+    update: Update,
+    combine: Combine,
+    mode: Mode,
+    initial: Initial,
+}
+
+impl Declaration {
+    /// A table with a name of 1 to 256 bytes.
+    pub fn new(name: &str, update: Update) -> Self {
+        let (combine, initial) = (update.usual_combine(), Initial::Constant(0.0));
+        Self { name: name.to_owned(), update, combine, mode: Mode::default(), initial }
+    }
+
+    /// Sets when pushes are applied.
+    pub fn mode(self, mode: Mode) -> Self {
+        Self { mode, ..self }
+    }
+
+    /// Sets how pushes are combined. The default is [`Combine::Mean`], except where the
+    /// [`Update`] says otherwise.
+    pub fn combine(self, combine: Combine) -> Self {
+        Self { combine, ..self }
+    }
+
+    /// Starts every value at `value`.
+    pub fn constant(self, value: f32) -> Self {
+        Self { initial: Initial::Constant(value), ..self }
+    }
+
+    /// Starts the values at random, between `-bound` and `bound`. Each depends only on the seed
+    /// and on its row's id and column, or its index in a dense table.
+    pub fn uniform(self, bound: f32, seed: u64) -> Self {
+        Self { initial: Initial::Uniform { bound, seed }, ..self }
+    }
+
+    pub(super) fn spec(&self, shape: Shape) -> Spec {
+        let pace = match self.mode {
+            Mode::Synchronous => Pace::Synchronous,
+            Mode::Asynchronous { max_staleness } => Pace::Asynchronous { max_staleness },
+            Mode::Quorum(quorum) => Pace::Quorum {
+                threshold: quorum.threshold(),
+                minimum: quorum.minimum(),
+                window: quorum.window(),
+            },
+        };
+        let Self { name, update, combine, initial, .. } = self.clone();
+        Spec { name, shape, initial, update, combine, pace }
+    }
+}
+
+/// A declaration as it travels. Checkpoints hold it too, so the names of its parts must stay.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(super) struct Spec {
+    pub name: String,
+    pub shape: Shape,
+    pub initial: Initial,
+    pub update: Update,
+    pub combine: Combine,
+    #[serde(rename = "mode")]
+    pub pace: Pace,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub(super) enum Shape {
+    Dense { length: usize },
+    Sparse { width: usize },
+}
+
+/// A [`Mode`] that has not been checked.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub(super) enum Pace {
+    Synchronous,
+    Asynchronous { max_staleness: Option<u64> },
+    Quorum { threshold: usize, minimum: usize, window: Duration },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub(super) enum Initial {
+    Constant(f32),
+    Uniform {
+        bound: f32,
+        seed: u64,
+    },
+    /// The worker whose declaration won sends the values.
+    Given,
+}
+
+impl Spec {
+    pub fn check(&self) -> Result<()> {
+        let settings = self.update.settings();
+        let start = match self.initial {
+            Initial::Constant(value) | Initial::Uniform { bound: value, .. } => value,
+            Initial::Given => 0.0,
+        };
+        let fault = match self.shape {
+            _ if !(1..=MAX_NAME).contains(&self.name.len()) => {
+                format!("a table's name must have 1 to {MAX_NAME} bytes")
+            }
+            Shape::Sparse { width } if !(1..=MAX_WIDTH).contains(&width) => {
+                format!("a row must have 1 to {MAX_WIDTH} values, not {width}")
+            }
+            _ if settings.len() > MAX_SETTINGS || !settings.iter().all(|it| it.is_finite()) => {
+                format!("a rule's settings must be at most {MAX_SETTINGS} finite numbers")
+            }
+            _ if !start.is_finite() => format!("values cannot start from {start}"),
+            _ => return self.mode().map(drop),
+        };
+        Err(invalid(fault))
+    }
+
+    pub fn mode(&self) -> Result<Mode> {
+        Ok(match self.pace {
+            Pace::Synchronous => Mode::Synchronous,
+            Pace::Asynchronous { max_staleness } => Mode::Asynchronous { max_staleness },
+            Pace::Quorum { threshold, minimum, window } => {
+                Mode::Quorum(Quorum::new(threshold, minimum, window)?)
+            }
+        })
+    }
+
+    /// Refuses a later declaration whose shape is not that of this, the first.
+    pub fn check_shape(&self, later: Shape) -> Result<()> {
+        if self.shape == later {
+            return Ok(());
+        }
+        Err(invalid(format!("it was first declared as {}, and now as {later}", self.shape)))
+    }
+
+    /// Whether all slices take the same steps, so that a version names one state of the table.
+    pub fn in_lockstep(&self) -> bool {
+        !matches!(self.pace, Pace::Asynchronous { .. })
+    }
+
+    pub fn has_rounds(&self) -> bool {
+        matches!(self.pace, Pace::Quorum { .. })
+    }
+}
+
+impl fmt::Display for Shape {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Dense { length } => write!(out, "dense with {length} values"),
+            Self::Sparse { width } => write!(out, "sparse with {width} values in a row"),
+        }
+    }
+}
+
+impl Initial {
+    /// A restored table goes on making rows, so this must give the same values in every release.
+    fn value(self, id: u64, column: usize) -> f32 {
+        const GOLDEN: u64 = 0x9E37_79B9_7F4A_7C15;
+        match self {
+            Self::Constant(value) => value,
+            Self::Given => 0.0,
+            Self::Uniform { bound, seed } => {
+                let row = mix(mix(seed.wrapping_add(GOLDEN)) ^ id);
+                let bits = mix(row.wrapping_add(GOLDEN.wrapping_mul(column as u64 + 1)));
+                ((bits >> 40) as f32 / (1 << 23) as f32 - 1.0) * bound
+            }
+        }
+    }
+
+    pub fn fill_row(self, id: u64, row: &mut [f32]) {
+        row.iter_mut().enumerate().for_each(|(column, value)| *value = self.value(id, column));
+    }
+
+    pub fn elements(self, range: Range<usize>) -> Vec<f32> {
+        range.map(|index| self.value(0, index)).collect()
+    }
+}

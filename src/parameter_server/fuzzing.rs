@@ -1,0 +1,176 @@
+//! The parsers, as functions of any bytes. None may panic, hang or allocate without bound.
+
+use std::time::Duration;
+
+use super::blocking::wait;
+use super::checkpoint::manifest::{self, SavedSlice, SavedTable};
+use super::checkpoint::tensors;
+use super::declaration::Shape;
+use super::rule::Rules;
+use super::server::state::{Call, State};
+use super::storage::Storage;
+use super::wire::{self, Head, Record, Reply, Terms};
+use super::{Declaration, Update};
+use crate::net::frame;
+
+const LIMIT: usize = 1 << 12;
+
+/// Feeds a server the bytes as a series of requests, from two workers in turn.
+pub fn requests(bytes: &[u8]) {
+    answer_all(bytes);
+}
+
+/// Counts the requests that were answered and not refused.
+fn answer_all(mut bytes: &[u8]) -> usize {
+    let terms = Terms { servers: 1, workers: 2, max_request_bytes: LIMIT, restored: None };
+    let (mut state, mut answered) = (State::new(0, terms, 16, Rules::default()), 0);
+    for turn in 0..64 {
+        let read = wire::read_request(&mut bytes, LIMIT, |length| vec![0.0; length]);
+        let Ok(received) = wait(read) else { break };
+        let now = Duration::from_secs(turn as u64);
+        let mut call = Call { worker: turn % 2, received, pushed: None };
+        answered += usize::from(matches!(state.answer(now, &mut call, &mut vec![]), Ok(Some(_))));
+        state.advance(now);
+    }
+    answered
+}
+
+/// Reads the bytes as a server's reply, and as its record in the store.
+pub fn reply(bytes: &[u8]) {
+    let _ = wait(frame::read::<Head<Reply>>(&mut &*bytes)).map(|head| head.message.accepted());
+    let _ = Record::decode(bytes);
+}
+
+/// Reads the bytes as a checkpoint's manifest, and as the part that its checksum guards.
+pub fn manifest(bytes: &[u8]) {
+    let _ = (manifest::decode(bytes), manifest::decode_tables(bytes));
+}
+
+/// Reads the bytes as the file of a dense slice, and of a sparse one.
+pub fn tensors(bytes: &[u8]) {
+    for shape in SHAPES {
+        let _ = read_slice(bytes, shape, "");
+    }
+}
+
+const SHAPES: [Shape; 2] = [Shape::Dense { length: 3 }, Shape::Sparse { width: 2 }];
+
+fn empty_table(shape: Shape) -> (SavedTable, Storage) {
+    let spec = Declaration::new("t", Update::adagrad(1.0)).uniform(1.0, 1).spec(shape);
+    let storage = Storage::new(&spec, 0..3, 1, 16, None);
+    (SavedTable { spec, state_per_value: 1, slices: Vec::new() }, storage)
+}
+
+fn read_slice(bytes: &[u8], shape: Shape, sha256: &str) -> std::io::Result<()> {
+    let (table, mut storage) = empty_table(shape);
+    let (file, sha256) = (String::new(), sha256.to_owned());
+    let slice = SavedSlice { file, bytes: 0, sha256, version: 0, start: 0, count: 3 };
+    tensors::read(bytes, &table, &slice, &mut storage, |id| id % 2 == 0)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::Mode;
+    use super::super::steps::PushId;
+    use super::super::wire::{Action, Request};
+    use super::*;
+    use crate::round::Quorum;
+
+    /// Copies of `valid` that are cut short or have a few bytes changed.
+    fn damaged(valid: &[u8], seed: u64) -> impl Iterator<Item = Vec<u8>> {
+        let mut random = fastrand::Rng::with_seed(seed);
+        let copies = std::iter::repeat_with(move || {
+            let mut bytes = valid.to_vec();
+            for _ in 0..random.usize(1..4) {
+                let any = random.u8(..);
+                bytes[random.usize(..valid.len())] =
+                    random.choice([0, 1, b'9', 0xFF, any]).unwrap();
+            }
+            bytes.truncate(random.usize(..valid.len() * 8));
+            bytes
+        });
+        copies.filter(move |bytes| bytes != valid).take(2000)
+    }
+
+    fn conversation(shape: Shape, mode: Mode) -> (Vec<u8>, usize) {
+        let spec = Declaration::new("t", Update::adagrad(1.0)).mode(mode).spec(shape);
+        let (ids, values): (&[u64], &[f32]) = match shape {
+            Shape::Dense { .. } => (&[], &[1.0; 3]),
+            Shape::Sparse { .. } => (&[5, 9], &[1.0; 4]),
+        };
+        let table = |action| Request::Table { name: "t".into(), verdict: None, action };
+        let id = PushId { handle: 1, number: 1 };
+        let push = table(Action::Push { id, step: 0, weight: 1.0, then_pull: false });
+        let mut requests =
+            vec![Request::Claim(spec.clone()), Request::Create(spec), push.clone(), push];
+        requests
+            .extend(matches!(mode, Mode::Quorum(_)).then(|| table(Action::Arrive { id, step: 0 })));
+        requests.extend([
+            table(Action::Pull { at_least: 1 }),
+            Request::Pin(vec![]),
+            Request::Complete,
+        ]);
+        let mut bytes = Vec::new();
+        for request in &requests {
+            wait(wire::write(&mut bytes, (request, Duration::ZERO), ids, values)).unwrap();
+        }
+        (bytes, requests.len())
+    }
+
+    #[test]
+    fn a_server_answers_whole_requests_and_survives_damaged_ones() {
+        let quorum = Mode::Quorum(Quorum::new(1, 1, Duration::from_secs(1)).unwrap());
+        for mode in [Mode::Synchronous, Mode::Asynchronous { max_staleness: Some(1) }, quorum] {
+            for shape in SHAPES {
+                let (valid, count) = conversation(shape, mode);
+                assert_eq!(answer_all(&valid), count);
+                for bytes in damaged(&valid, 1) {
+                    assert!(answer_all(&bytes) <= count);
+                    reply(&bytes);
+                }
+            }
+        }
+    }
+
+    #[test]
+    fn a_request_over_the_limit_is_refused_before_anything_is_allocated() {
+        for (ids, values) in [(usize::MAX, 0), (0, usize::MAX), (1, LIMIT / 4)] {
+            let head = Head { message: (Request::Complete, Duration::ZERO), ids, values };
+            let bytes = frame::encode(&head).unwrap();
+            let read = wait(wire::read_request(&mut &bytes[..], LIMIT, |_| panic!("allocated")));
+            assert!(read.err().unwrap().to_string().contains("max_request_bytes"));
+        }
+    }
+
+    #[test]
+    fn any_damage_to_a_slice_is_refused() {
+        for shape in SHAPES {
+            let (table, mut storage) = empty_table(shape);
+            if let Storage::Sparse(rows) = &mut storage {
+                rows.numbers(&[2, 3, 4]).unwrap();
+            }
+            let mut valid = Vec::new();
+            let sha256 = tensors::write(&mut valid, &table, &storage.snapshot()).unwrap();
+            read_slice(&valid, shape, &sha256).unwrap();
+            assert!(damaged(&valid, 2).all(|bytes| read_slice(&bytes, shape, &sha256).is_err()));
+        }
+    }
+
+    #[test]
+    fn a_damaged_manifest_is_refused_or_means_the_same() {
+        let (mut table, _) = empty_table(SHAPES[0]);
+        let (file, sha256) = ("a/b".to_owned(), String::new());
+        table.slices.push(SavedSlice { file, bytes: 99, sha256, version: 7, start: 0, count: 3 });
+        let tables = vec![table];
+        let valid = manifest::encode(&tables).unwrap();
+        assert_eq!(manifest::decode(&valid).unwrap(), tables);
+        for bytes in damaged(&valid, 3) {
+            assert!(manifest::decode(&bytes).ok().is_none_or(|read| read == tables));
+        }
+        let inner = serde_json::to_string(&tables).unwrap();
+        damaged(inner.as_bytes(), 4).for_each(|bytes| manifest(&bytes));
+        for outside in ["../b", "/b", "a/../../b"] {
+            assert!(manifest::decode_tables(inner.replace("a/b", outside).as_bytes()).is_err());
+        }
+    }
+}

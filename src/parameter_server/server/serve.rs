@@ -1,0 +1,250 @@
+//! A server's tasks: one for each connection, and one that watches the clock.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, BufReader};
+use tokio::net::TcpStream;
+use tokio::sync::{RwLock, watch};
+use tokio::time::{Instant, sleep, timeout, timeout_at};
+
+use super::state::{Call, Pins, State};
+use super::table::Values;
+use crate::net::Visitors;
+use crate::parameter_server::checkpoint::Folder;
+use crate::parameter_server::roster::Presence;
+use crate::parameter_server::wire::{self, Reply, Request};
+use crate::parameter_server::{on_disk, whereabouts};
+use crate::settings::{FOREVER, Settings};
+use crate::{Error, ErrorKind, Result};
+
+/// How long a worker whose link has closed may take to open another.
+const GRACE: Duration = Duration::from_secs(1);
+const SECOND_LOOK: Duration = Duration::from_millis(100);
+const HEARTBEATS_IN_A_TIMEOUT: u32 = 5;
+
+type Stream = BufReader<TcpStream>;
+
+pub(super) struct Host {
+    state: Mutex<State>,
+    changes: watch::Sender<u64>,
+    started: Instant,
+    settings: Settings,
+    checkpoints: Option<PathBuf>,
+    commit: Arc<Mutex<()>>,
+    /// Held for reading until a `Complete` has its reply, so that the server cannot finish first.
+    farewells: RwLock<()>,
+}
+
+impl Host {
+    pub fn new(state: State, settings: Settings, checkpoints: Option<PathBuf>) -> Self {
+        Self {
+            changes: watch::Sender::new(state.changes),
+            state: Mutex::new(state),
+            started: Instant::now(),
+            settings,
+            checkpoints,
+            commit: Arc::default(),
+            farewells: RwLock::new(()),
+        }
+    }
+
+    /// Works on the state at the present time, and wakes those who wait if it changed.
+    pub fn with<T>(&self, work: impl FnOnce(&mut State, Duration) -> T) -> T {
+        let mut state = self.state.lock();
+        let outcome = work(&mut state, self.started.elapsed());
+        self.changes.send_if_modified(|seen| std::mem::replace(seen, state.changes) != *seen);
+        outcome
+    }
+
+    /// Tries `work` now and after each change, until it gives something or `patience` runs out.
+    async fn until<T>(
+        &self,
+        patience: Duration,
+        mut work: impl FnMut(&mut State, Duration) -> Option<T>,
+    ) -> Option<T> {
+        let (deadline, mut changes) = (Instant::now() + patience, self.changes.subscribe());
+        loop {
+            if let Some(outcome) = self.with(&mut work) {
+                return Some(outcome);
+            }
+            timeout_at(deadline, changes.changed()).await.ok()?.ok()?;
+        }
+    }
+
+    pub async fn accept(self: Arc<Self>, mut visitors: Visitors) {
+        tokio::spawn(self.clone().end_rounds());
+        loop {
+            let ((worker, stream), host) = (visitors.next().await, self.clone());
+            tokio::spawn(async move {
+                let mut stream = BufReader::new(stream);
+                if let Err(error) = host.serve(worker, &mut stream).await {
+                    tracing::debug!(worker, %error, "a connection has ended");
+                    let _ = wire::write(&mut stream, Reply::from(error), &[], &[]).await;
+                }
+            });
+        }
+    }
+
+    async fn end_rounds(self: Arc<Self>) {
+        loop {
+            let (deadline, now) = self.with(|state, now| (state.deadline(), now));
+            let left = deadline.map_or(FOREVER, |end| end.saturating_sub(now).min(FOREVER));
+            let moved = self.until(left, |state, _| (state.deadline() != deadline).then_some(()));
+            if moved.await.is_none() {
+                self.with(State::advance);
+            }
+        }
+    }
+
+    /// Waits until all workers have completed, or none that has not can be expected back.
+    pub async fn finished(&self) -> Result<()> {
+        loop {
+            self.until(FOREVER, |state, _| state.roster.is_deserted().then_some(())).await;
+            let news = self.until(self.settings.timeout, |state, _| {
+                if !state.roster.is_deserted() {
+                    return Some(None);
+                }
+                let completed = state.roster.active().next().is_none();
+                state.failure().map(Err).or(completed.then_some(Ok(()))).map(Some)
+            });
+            let outcome = match news.await {
+                Some(None) => continue,
+                Some(Some(outcome)) => outcome,
+                None => Err(self.with(|state, _| {
+                    let missing: Vec<_> = state.roster.active().collect();
+                    let text = format!(
+                        "{} did not complete, and none of them has been connected for {:.1?} \
+                         (ALLHANDS_TIMEOUT)",
+                        state.roster.names(&missing),
+                        self.settings.timeout
+                    );
+                    Error::new(ErrorKind::Timeout, text).blaming(missing)
+                })),
+            };
+            drop(self.farewells.write().await);
+            return outcome;
+        }
+    }
+
+    async fn serve(&self, worker: usize, stream: &mut Stream) -> Result<()> {
+        let (terms, pool) = self.with(|state, _| (state.terms.clone(), state.pool.clone()));
+        let mut pins = Pins::new();
+        while !stream.fill_buf().await?.is_empty() {
+            let buffer = |length| pool.take(length);
+            let received = wire::read_request(stream, terms.max_request_bytes, buffer).await?;
+            if worker >= terms.workers {
+                let last = terms.workers - 1;
+                let text = format!("there is no worker {worker}: the servers expect 0 to {last}");
+                return Err(Error::new(ErrorKind::Setting, text));
+            }
+            let _farewell = match &received.request {
+                Request::Hello { session, whereabouts } => {
+                    return self.attend(worker, *session, whereabouts, stream).await;
+                }
+                Request::Complete => Some(self.farewells.read().await),
+                _ => None,
+            };
+            let mut call = Call { worker, received, pushed: None };
+            let answer = tokio::select! {
+                biased;
+                answer = self.answer(&mut call, &mut pins) => answer,
+                // A worker sends nothing while it waits, so this one has given up.
+                _ = stream.fill_buf() => break,
+            };
+            pool.give(call.received.values);
+            let (reply, values) = answer.unwrap_or_else(|error| (error.into(), Values::NONE));
+            wire::write(stream, reply, &[], values.as_slice()).await?;
+            if let Values::Pooled(buffer) = values {
+                pool.give(buffer);
+            }
+        }
+        Ok(())
+    }
+
+    async fn answer(&self, call: &mut Call, pins: &mut Pins) -> Result<(Reply, Values)> {
+        let reply = match call.received.request {
+            Request::Write { ref name, attempt } => {
+                let (folder, pins) = (self.folder(name)?, std::mem::take(pins));
+                let index = self.with(|state, _| state.index);
+                Reply::Written(on_disk(move || folder.write(attempt, index, pins)).await?)
+            }
+            Request::Commit { ref name, attempt, ref mut tables } => {
+                let (folder, tables) = (self.folder(name)?, std::mem::take(tables));
+                let turn = self.commit.clone();
+                on_disk(move || {
+                    let _turn = turn.lock();
+                    folder.commit(attempt, &tables)
+                })
+                .await?;
+                Reply::Done
+            }
+            _ => {
+                let patience = call.received.patience;
+                let answer = self.until(patience, |it, now| it.answer(now, call, pins).transpose());
+                return answer.await.unwrap_or_else(|| {
+                    Err(self.with(|state, _| state.overdue(&call.received.request, patience)))
+                });
+            }
+        };
+        Ok((reply, Values::NONE))
+    }
+
+    fn folder(&self, name: &str) -> Result<Folder> {
+        Folder::new(self.checkpoints.as_deref(), name)
+    }
+
+    /// Seats a worker, and follows its heartbeats until they end.
+    async fn attend(
+        &self,
+        worker: usize,
+        session: u64,
+        at: &str,
+        stream: &mut Stream,
+    ) -> Result<()> {
+        // A restarted worker may come before its predecessor's grace has run out.
+        let link = self.until(3 * GRACE, |state, _| {
+            state.roster.connect(worker, session, at).inspect(|_| state.changes += 1)
+        });
+        let Some(link) = link.await else {
+            let holder = self.with(|state, _| state.roster.names(&[worker]));
+            let text = format!("{holder} is connected already: each worker needs its own number");
+            return Err(Error::new(ErrorKind::Connect, text).blaming(vec![worker]));
+        };
+        let report = |presence| {
+            self.with(|state, now| {
+                state.roster.report(worker, link, presence);
+                state.advance(now);
+            });
+        };
+        let silence = self.settings.liveness_timeout;
+        let welcome = Reply::Welcome {
+            terms: self.with(|state, _| state.terms.clone()),
+            heartbeat: silence / HEARTBEATS_IN_A_TIMEOUT,
+            whereabouts: whereabouts(),
+        };
+        // If this fails, so does the first read.
+        let _ = wire::write(stream, welcome, &[], &[]).await;
+        loop {
+            let heard = match timeout(silence, stream.read_u8()).await {
+                // If this process was the one stopped, its timers fire before its sockets are read.
+                Err(_) => timeout(SECOND_LOOK, stream.read_u8()).await,
+                heard => heard,
+            };
+            match heard {
+                Ok(Ok(_)) => {}
+                Ok(Err(_)) => break,
+                Err(_) => {
+                    report(Presence::Frozen);
+                    return Ok(());
+                }
+            }
+        }
+        report(Presence::Lapsed);
+        sleep(GRACE).await;
+        report(Presence::Exited);
+        Ok(())
+    }
+}

@@ -1,0 +1,348 @@
+//! All that a server knows, and its answer to each request. It has no clock and no sockets.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::pool::Pool;
+use super::table::{Table, Values};
+use crate::parameter_server::checkpoint::Folder;
+use crate::parameter_server::checkpoint::manifest::SavedTable;
+use crate::parameter_server::declaration::{Initial, Pace, Spec};
+use crate::parameter_server::roster::Roster;
+use crate::parameter_server::rule::Rules;
+use crate::parameter_server::steps::{Admission, Steps, Ticket};
+use crate::parameter_server::storage::{Push, Snapshot, Storage};
+use crate::parameter_server::wire::{self, Action, Received, Reply, Request, Standing, Terms};
+use crate::parameter_server::{Outcome, invalid, layout};
+use crate::{Error, ErrorKind, Result};
+
+const MAX_TABLES: usize = 4096;
+
+/// The snapshots that one connection holds.
+pub(in crate::parameter_server) type Pins = Vec<(SavedTable, Snapshot)>;
+
+/// A request that is being answered.
+pub(in crate::parameter_server) struct Call {
+    pub worker: usize,
+    pub received: Received,
+    /// What became of its push, while it waits to pull.
+    pub pushed: Option<Outcome>,
+}
+
+pub(in crate::parameter_server) struct State {
+    pub index: usize,
+    pub terms: Terms,
+    max_rows: usize,
+    rules: Rules,
+    pub roster: Roster,
+    pub(super) tables: BTreeMap<String, Table>,
+    /// On each table's home: its first declaration, and who made it.
+    claims: BTreeMap<String, (Spec, Option<usize>)>,
+    pub(super) pool: Arc<Pool>,
+    /// Rises with whatever a waiting request or a timer should look at again.
+    pub changes: u64,
+}
+
+impl State {
+    pub fn new(index: usize, terms: Terms, max_rows: usize, rules: Rules) -> Self {
+        Self {
+            index,
+            max_rows,
+            rules,
+            roster: Roster::new(terms.workers),
+            tables: BTreeMap::new(),
+            claims: BTreeMap::new(),
+            pool: Arc::new(Pool::new(terms.max_request_bytes)),
+            terms,
+            changes: 0,
+        }
+    }
+
+    /// Loads this server's part of a checkpoint.
+    pub fn restore(&mut self, folder: &Folder, name: &str) -> Result<()> {
+        let tables = folder.tables()?;
+        let file = tables.first().map_or("", |table| &table.slices[0].file);
+        self.terms.restored = Some(format!("{name}/{file}"));
+        for saved in &tables {
+            let name = &saved.spec.name;
+            let restored = self.restore_table(folder, saved);
+            restored.map_err(|error| error.during(format_args!("table {name:?}")))?;
+        }
+        Ok(())
+    }
+
+    fn restore_table(&mut self, folder: &Folder, saved: &SavedTable) -> Result<()> {
+        let (spec, servers) = (&saved.spec, self.terms.servers);
+        self.check(spec)?;
+        if self.rules.find(&spec.update)?.state_per_value() != saved.state_per_value {
+            return Err(invalid("its rule keeps another amount of state than when it was saved"));
+        }
+        if layout::range_on(self.index, spec, servers).is_some() {
+            let mut table = self.new_table(spec, saved.version(), None)?;
+            folder.read(saved, &mut table.storage, self.index, servers)?;
+            self.tables.insert(spec.name.clone(), table);
+            self.claims.insert(spec.name.clone(), (spec.clone(), None));
+        }
+        Ok(())
+    }
+
+    /// Refuses a table that these servers cannot hold.
+    fn check(&self, spec: &Spec) -> Result<()> {
+        spec.check()?;
+        self.rules.find(&spec.update)?;
+        let (Terms { servers, workers, max_request_bytes, .. }, pace) = (&self.terms, spec.pace);
+        if let Pace::Quorum { threshold, .. } = pace
+            && threshold > *workers
+        {
+            return Err(invalid(format!("its threshold is {threshold}, of {workers} workers")));
+        }
+        if self.tables.len().max(self.claims.len()) >= MAX_TABLES {
+            return Err(invalid(format!("a server holds at most {MAX_TABLES} tables")));
+        }
+        wire::check_size(0, layout::slices(spec, *servers)[0].range.len(), *max_request_bytes)
+    }
+
+    fn new_table(&self, spec: &Spec, version: u64, given: Option<Vec<f32>>) -> Result<Table> {
+        let range = layout::range_on(self.index, spec, self.terms.servers);
+        let range = range.ok_or_else(|| invalid("no part of the table belongs here"))?;
+        if given.as_ref().is_some_and(|given| given.len() != range.len()) {
+            return Err(invalid("the first values do not fit the slice"));
+        }
+        let rule = self.rules.find(&spec.update)?;
+        let is_home = layout::home(&spec.name, self.terms.servers) == self.index;
+        Ok(Table {
+            spec: spec.clone(),
+            steps: Steps::new(&spec.name, spec.mode()?, version, is_home),
+            storage: Storage::new(spec, range, rule.state_per_value(), self.max_rows, given),
+            rule,
+            torn: false,
+        })
+    }
+
+    /// Brings every table up to date with the time and the roster.
+    pub fn advance(&mut self, now: Duration) {
+        self.tables.values_mut().for_each(|table| table.advance(now, &self.roster, &self.pool));
+        self.changes += 1;
+    }
+
+    /// When the first round's window ends.
+    pub fn deadline(&self) -> Option<Duration> {
+        self.tables.values().filter_map(|table| table.steps.deadline()).min()
+    }
+
+    pub fn failure(&self) -> Option<Error> {
+        let mut tables = self.tables.iter();
+        tables.find_map(|(name, table)| {
+            Some(table.steps.failure()?.clone().during(format_args!("table {name:?}")))
+        })
+    }
+
+    /// The answer, or `None` if the request must be tried again after the next change.
+    pub fn answer(
+        &mut self,
+        now: Duration,
+        call: &mut Call,
+        pins: &mut Pins,
+    ) -> Result<Option<(Reply, Values)>> {
+        let Call { worker, received: Received { request, ids, values, .. }, pushed } = call;
+        let reply = match request {
+            Request::Claim(spec) => Some(self.claim(*worker, spec)?),
+            Request::Create(spec) => self.create(now, spec, values)?,
+            Request::Pin(floors) => self.pin(now, floors, pins)?,
+            Request::Complete => {
+                self.roster.complete(*worker);
+                self.advance(now);
+                Some(Reply::Done)
+            }
+            Request::Table { name, verdict, action } => {
+                return self.visit(now, name, |visit| {
+                    visit.table.steps.hear(verdict.as_ref())?;
+                    visit.advance();
+                    visit.act(*worker, *action, ids, values, pushed)
+                });
+            }
+            Request::Hello { .. } | Request::Write { .. } | Request::Commit { .. } => {
+                return Err(invalid("the request is out of place"));
+            }
+        };
+        Ok(reply.map(|reply| (reply, Values::NONE)))
+    }
+
+    /// Says what a request that ran out of time was waiting for.
+    pub fn overdue(&self, request: &Request, waited: Duration) -> Error {
+        let table = match request {
+            Request::Table { name, .. } => self.tables.get(name),
+            Request::Pin(floors) => floors.iter().find_map(|floor| {
+                self.tables.get(&floor.table).filter(|table| table.steps.version() < floor.version)
+            }),
+            _ => None,
+        };
+        let awaited = table.map(|table| table.steps.awaited(&self.roster)).unwrap_or_default();
+        let mut text = format!("after {waited:.1?} (ALLHANDS_TIMEOUT), ");
+        text += &match table {
+            Some(table) => format!("the table is still at version {}", table.steps.version()),
+            None => "the worker that first declared the table has not sent its values".into(),
+        };
+        if !awaited.is_empty() {
+            text += &format!(", waiting for {}", self.roster.names(&awaited));
+        }
+        Error::new(ErrorKind::Timeout, text).blaming(awaited)
+    }
+
+    fn claim(&mut self, worker: usize, spec: &Spec) -> Result<Reply> {
+        if !self.claims.contains_key(&spec.name) {
+            self.check(spec)?;
+            self.claims.insert(spec.name.clone(), (spec.clone(), Some(worker)));
+        }
+        let (first, founder) = &self.claims[&spec.name];
+        first.check_shape(spec.shape)?;
+        Ok(Reply::Claimed { spec: first.clone(), yours: *founder == Some(worker) })
+    }
+
+    fn create(
+        &mut self,
+        now: Duration,
+        spec: &Spec,
+        given: &mut Vec<f32>,
+    ) -> Result<Option<Reply>> {
+        if !self.tables.contains_key(&spec.name) {
+            self.check(spec)?;
+            let range = layout::range_on(self.index, spec, self.terms.servers);
+            let needs_values =
+                spec.initial == Initial::Given && range.is_some_and(|it| !it.is_empty());
+            if needs_values && given.is_empty() {
+                return Ok(None);
+            }
+            let table = self.new_table(spec, 0, needs_values.then(|| std::mem::take(given)))?;
+            self.tables.insert(spec.name.clone(), table);
+            self.advance(now);
+        }
+        let table = &self.tables[&spec.name];
+        table.spec.check_shape(spec.shape)?;
+        Ok(Some(Reply::Version { version: table.steps.version(), verdict: None }))
+    }
+
+    fn pin(
+        &mut self,
+        now: Duration,
+        floors: &[Standing],
+        pins: &mut Pins,
+    ) -> Result<Option<Reply>> {
+        pins.clear();
+        for floor in floors {
+            let reached = !self.tables.contains_key(&floor.table)
+                || self.visit(now, &floor.table, |visit| {
+                    visit.table.steps.hear(floor.verdict.as_ref())?;
+                    visit.table.steps.has_reached(floor.version, visit.roster)
+                })?;
+            if !reached {
+                return Ok(None);
+            }
+        }
+        self.tables.values().try_for_each(Table::check_whole)?;
+        pins.extend(self.tables.values().map(Table::pin));
+        let standings = self.tables.values().filter(|table| table.spec.in_lockstep()).map(|it| {
+            let (table, verdict) = (it.spec.name.clone(), it.steps.latest().cloned());
+            Standing { table, version: it.steps.version(), verdict }
+        });
+        Ok(Some(Reply::Pinned(standings.collect())))
+    }
+
+    /// Works on one table, leaves it up to date, and counts a change if there was one.
+    fn visit<T>(
+        &mut self,
+        now: Duration,
+        name: &str,
+        work: impl FnOnce(&mut Visit<'_>) -> Result<T>,
+    ) -> Result<T> {
+        let table = self.tables.get_mut(name).ok_or_else(|| invalid("there is no such table"))?;
+        let mark = |it: &Steps<_>| (it.version(), it.deadline(), it.failure().is_some());
+        let (before, limit) = (mark(&table.steps), self.terms.max_request_bytes);
+        let mut visit = Visit { now, table, roster: &self.roster, pool: &self.pool, limit };
+        let outcome = work(&mut visit);
+        visit.advance();
+        self.changes += u64::from(mark(&visit.table.steps) != before);
+        outcome
+    }
+}
+
+struct Visit<'a> {
+    now: Duration,
+    table: &'a mut Table,
+    roster: &'a Roster,
+    pool: &'a Pool,
+    limit: usize,
+}
+
+impl Visit<'_> {
+    fn advance(&mut self) {
+        self.table.advance(self.now, self.roster, self.pool);
+    }
+
+    fn act(
+        &mut self,
+        worker: usize,
+        action: Action,
+        ids: &[u64],
+        values: &mut Vec<f32>,
+        pushed: &mut Option<Outcome>,
+    ) -> Result<Option<(Reply, Values)>> {
+        match action {
+            Action::Arrive { id, step } => {
+                let receipt = self.table.steps.arrive(self.now, Ticket { worker, id, step })?;
+                Ok(receipt.map(|receipt| (Reply::Receipt(receipt), Values::NONE)))
+            }
+            Action::Await { at_least } => self.once_at(at_least, None, |steps| Reply::Version {
+                version: steps.version(),
+                verdict: steps.latest().cloned(),
+            }),
+            Action::Pull { at_least } => self.once_at(at_least, Some(ids), |steps| {
+                Reply::Version { version: steps.version(), verdict: None }
+            }),
+            Action::Push { id, step, weight, then_pull } => {
+                if pushed.is_none() {
+                    *pushed = self.push(Ticket { worker, id, step }, weight, ids, values)?;
+                }
+                let Some(outcome) = *pushed else { return Ok(None) };
+                let waits = then_pull && self.table.spec.in_lockstep();
+                let at_least = if waits { step.saturating_add(1) } else { 0 };
+                self.once_at(at_least, then_pull.then_some(ids), |steps| {
+                    Reply::Receipt(steps.receipt(outcome, step))
+                })
+            }
+        }
+    }
+
+    fn push(
+        &mut self,
+        ticket: Ticket,
+        weight: f32,
+        ids: &[u64],
+        values: &mut Vec<f32>,
+    ) -> Result<Option<Outcome>> {
+        match self.table.steps.admit(ticket, self.roster)? {
+            Admission::Wait => Ok(None),
+            Admission::Answer(outcome) => Ok(Some(outcome)),
+            Admission::Take => {
+                self.table.take(self.now, ticket, weight, ids, values)?;
+                self.advance();
+                self.table.check_whole().map(|()| Some(Outcome::Counted))
+            }
+        }
+    }
+
+    /// Replies, with the values if they are `wanted`, once the table is at `version`.
+    fn once_at(
+        &mut self,
+        version: u64,
+        wanted: Option<&[u64]>,
+        reply: impl FnOnce(&Steps<Push>) -> Reply,
+    ) -> Result<Option<(Reply, Values)>> {
+        if !self.table.steps.has_reached(version, self.roster)? {
+            return Ok(None);
+        }
+        let values = wanted.map(|ids| self.table.read(ids, self.limit, self.pool)).transpose()?;
+        Ok(Some((reply(&self.table.steps), values.unwrap_or(Values::NONE))))
+    }
+}

@@ -1,0 +1,325 @@
+//! Which pushes make up each step of one slice. It has no clock, does no I/O, and never looks
+//! inside a push: the caller passes the time in, and applies the steps that come out.
+//!
+//! A quorum table's round runs on its home alone. A worker first leaves its push with every slice,
+//! and only then arrives in the round. The round's [`Verdict`] reaches the other slices with the
+//! next request of any worker, so servers never talk to each other. Nobody can arrive in a round
+//! before every slice has heard the verdict of the one before, so only the latest is ever needed.
+
+mod laps;
+#[cfg(test)]
+mod tests;
+
+use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use self::laps::Laps;
+use super::declaration::Mode;
+use super::roster::Roster;
+use super::{Outcome, Receipt, invalid};
+use crate::round::{Answer, Event, Round};
+use crate::stragglers::Report;
+use crate::{Error, ErrorKind, Result};
+
+/// Handles of one worker to one table whose last push is remembered, to recognise a retry.
+const REMEMBERED_HANDLES: usize = 64;
+/// Different pushes that one worker may leave for one round, of which at most one is counted.
+const ATTEMPTS_IN_A_ROUND: usize = 4;
+
+/// Stays the same when a push is retried.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub(super) struct PushId {
+    pub handle: u64,
+    pub number: u64,
+}
+
+/// Whose push this is, and the version that it was computed from.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Ticket {
+    pub worker: usize,
+    pub id: PushId,
+    pub step: u64,
+}
+
+/// How a step ended.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(super) struct Verdict {
+    pub step: u64,
+    /// In worker order. Empty if there were too few.
+    pub counted: Vec<(usize, PushId)>,
+}
+
+#[derive(Debug, PartialEq)]
+pub(super) enum Admission {
+    /// Hand the push to [`Steps::take`].
+    Take,
+    /// It is for the step after this one. Ask again later.
+    Wait,
+    /// Drop the push.
+    Answer(Outcome),
+}
+
+pub(super) struct Steps<P> {
+    mode: Mode,
+    version: u64,
+    /// The pushes for the step `version`.
+    held: BTreeMap<(usize, PushId), P>,
+    /// Steps that have ended, for the caller to apply.
+    due: VecDeque<Vec<P>>,
+    latest: Option<Arc<Verdict>>,
+    /// Each worker's last push through each of its handles, the most recent first.
+    taken: HashMap<usize, VecDeque<PushId>>,
+    /// On a quorum table's home.
+    round: Option<Round<()>>,
+    /// Each worker's last admission to a round, and that round's verdict once there is one.
+    entries: HashMap<usize, (PushId, Option<Arc<Verdict>>)>,
+    failure: Option<Error>,
+    laps: Laps,
+}
+
+impl<P> Steps<P> {
+    pub fn new(name: &str, mode: Mode, version: u64, is_home: bool) -> Self {
+        let round = match mode {
+            Mode::Quorum(quorum) if is_home => Some(Round::starting_at(name, quorum, version)),
+            _ => None,
+        };
+        Self {
+            mode,
+            version,
+            held: BTreeMap::new(),
+            due: VecDeque::new(),
+            latest: None,
+            taken: HashMap::new(),
+            round,
+            entries: HashMap::new(),
+            failure: None,
+            laps: Laps::new(name),
+        }
+    }
+
+    pub fn version(&self) -> u64 {
+        self.version
+    }
+
+    pub fn latest(&self) -> Option<&Verdict> {
+        self.latest.as_deref()
+    }
+
+    pub fn failure(&self) -> Option<&Error> {
+        self.failure.as_ref()
+    }
+
+    /// When to call [`advance`](Self::advance) at the latest.
+    pub fn deadline(&self) -> Option<Duration> {
+        self.round.as_ref()?.deadline()
+    }
+
+    pub fn stragglers(&self, now: Duration) -> Report {
+        self.laps.report(now)
+    }
+
+    /// The pushes of the oldest step not yet applied, in worker order.
+    pub fn next_due(&mut self) -> Option<Vec<P>> {
+        self.due.pop_front()
+    }
+
+    /// There are no more steps after this.
+    pub fn fail(&mut self, error: Error) {
+        self.held.clear();
+        self.round = None;
+        self.failure.get_or_insert(error);
+    }
+
+    fn check(&self) -> Result<()> {
+        self.failure.clone().map_or(Ok(()), Err)
+    }
+
+    /// Whether the slice has got to `version`. It is an error if it never can.
+    pub fn has_reached(&self, version: u64, roster: &Roster) -> Result<bool> {
+        if self.version >= version {
+            return Ok(true);
+        }
+        self.check()?;
+        if roster.active().next().is_none() && self.deadline().is_none() {
+            let now = self.version;
+            return Err(invalid(format!("all workers have completed, at version {now}")));
+        }
+        Ok(false)
+    }
+
+    /// The workers whose push a synchronous step still needs.
+    pub fn awaited(&self, roster: &Roster) -> Vec<usize> {
+        let awaited = |worker: &usize| self.mode == Mode::Synchronous && self.held_of(*worker) == 0;
+        roster.active().filter(awaited).collect()
+    }
+
+    fn held_of(&self, worker: usize) -> usize {
+        let from_worker = self.held.range((worker, PushId { handle: 0, number: 0 })..);
+        from_worker.take_while(|(key, _)| key.0 == worker).count()
+    }
+
+    /// Judges a push, and changes nothing.
+    pub fn admit(&self, Ticket { worker, id, step }: Ticket, roster: &Roster) -> Result<Admission> {
+        self.check()?;
+        let mut taken = self.taken.get(&worker).into_iter().flatten();
+        if taken.any(|last| last.handle == id.handle && last.number >= id.number) {
+            return Ok(Admission::Answer(Outcome::Counted));
+        }
+        if roster.has_completed(worker) {
+            return Err(invalid(format!("worker {worker} has completed, and may not push")));
+        }
+        let (version, held) = (self.version, self.held_of(worker));
+        Ok(match self.mode {
+            Mode::Asynchronous { max_staleness: Some(most) }
+                if version.saturating_sub(step) > most =>
+            {
+                Admission::Answer(Outcome::TooLate)
+            }
+            Mode::Asynchronous { .. } => Admission::Take,
+            Mode::Synchronous if step == version && held == 0 => Admission::Take,
+            Mode::Synchronous if step == version + 1 && held > 0 => Admission::Wait,
+            Mode::Quorum(_) if step == version && held < ATTEMPTS_IN_A_ROUND => Admission::Take,
+            Mode::Synchronous if step == version => Admission::Answer(Outcome::Duplicate),
+            Mode::Quorum(_) if step == version => Admission::Answer(Outcome::Duplicate),
+            Mode::Quorum(_) if step < version => Admission::Answer(Outcome::TooLate),
+            _ => return Err(self.wrong_step(step)),
+        })
+    }
+
+    fn wrong_step(&self, step: u64) -> Error {
+        invalid(format!("the push is for version {step}, but the table is at {}", self.version))
+    }
+
+    /// Takes a push that was just admitted.
+    pub fn take(&mut self, now: Duration, Ticket { worker, id, .. }: Ticket, push: P) {
+        let taken = self.taken.entry(worker).or_default();
+        taken.retain(|last| last.handle != id.handle);
+        taken.push_front(id);
+        taken.truncate(REMEMBERED_HANDLES);
+        match self.mode {
+            Mode::Asynchronous { .. } => {
+                self.laps.pushed_freely(now, worker);
+                self.due.push_back(vec![push]);
+                self.version += 1;
+                return;
+            }
+            Mode::Synchronous => self.laps.pushed_for(now, worker, self.version),
+            Mode::Quorum(_) => {}
+        }
+        self.held.insert((worker, id), push);
+    }
+
+    /// Enters a push that every slice holds into the round. Gives `None` until the round ends;
+    /// ask again with the same ticket.
+    pub fn arrive(&mut self, now: Duration, ticket: Ticket) -> Result<Option<Receipt>> {
+        let Ticket { worker, id, step } = ticket;
+        self.check()?;
+        if self.entries.get(&worker).is_none_or(|(entered, _)| *entered != id) {
+            if step > self.version {
+                return Err(self.wrong_step(step));
+            }
+            let held = self.held.contains_key(&(worker, id));
+            let Some(round) = self.round.as_mut().filter(|_| held || step < self.version) else {
+                return Err(invalid("the push is not with the server that runs the round"));
+            };
+            let arrival = round.arrive(now, step, worker as u64, ());
+            if arrival.refusal.is_none() {
+                self.entries.insert(worker, (id, None));
+            }
+            arrival.events.into_iter().try_for_each(|event| self.follow(event))?;
+            let refusal = match arrival.refusal {
+                None => None,
+                Some(Answer::Duplicate) => return Ok(Some(self.receipt(Outcome::Duplicate, step))),
+                Some(_) => Some(self.receipt(Outcome::TooLate, step)),
+            };
+            self.laps.pushed_for(now, worker, step);
+            if refusal.is_some() {
+                return Ok(refusal);
+            }
+        }
+        Ok(self.entries[&worker].1.as_deref().map(|verdict| {
+            let counted = verdict.workers();
+            let outcome = if counted.is_empty() { Outcome::TooFew } else { Outcome::Counted };
+            Receipt { outcome, version: self.version, counted }
+        }))
+    }
+
+    pub fn receipt(&self, outcome: Outcome, step: u64) -> Receipt {
+        let verdict = self.latest().filter(|verdict| verdict.step == step);
+        let counted = verdict.map(Verdict::workers).unwrap_or_default();
+        Receipt { outcome, version: self.version, counted }
+    }
+
+    fn follow(&mut self, event: Event<()>) -> Result<()> {
+        let (step, present, closed): (_, Vec<_>, _) = match event {
+            Event::Opened { .. } => return Ok(()),
+            Event::Closed { number, counted } => {
+                (number, counted.iter().map(|(worker, ())| *worker).collect(), true)
+            }
+            Event::Failed { number, present } => (number, present, false),
+        };
+        let present = present.into_iter().map(|worker| worker as usize);
+        let counted = present.clone().filter(|_| closed).map(|it| (it, self.entries[&it].0));
+        let verdict = Verdict { step, counted: counted.collect() };
+        self.end_step(verdict)?;
+        for worker in present {
+            self.entries.entry(worker).and_modify(|entry| entry.1.clone_from(&self.latest));
+        }
+        Ok(())
+    }
+
+    /// Learns how a round ended on the table's home. Old news is ignored.
+    pub fn hear(&mut self, verdict: Option<&Verdict>) -> Result<()> {
+        let follows = matches!(self.mode, Mode::Quorum(_)) && self.round.is_none();
+        match verdict {
+            Some(verdict) if follows && verdict.step >= self.version => {
+                self.check()?;
+                self.end_step(verdict.clone())
+            }
+            _ => Ok(()),
+        }
+    }
+
+    fn end_step(&mut self, verdict: Verdict) -> Result<()> {
+        let mut held = std::mem::take(&mut self.held);
+        let pushes: Option<Vec<P>> = verdict.counted.iter().map(|key| held.remove(key)).collect();
+        let Some(pushes) = pushes.filter(|_| verdict.step == self.version) else {
+            let text = format!("round {} counted a push that this slice lacks", verdict.step);
+            self.fail(Error::new(ErrorKind::Corrupt, text));
+            return self.check();
+        };
+        self.due.extend((!pushes.is_empty()).then_some(pushes));
+        self.latest = Some(Arc::new(verdict));
+        self.version += 1;
+        Ok(())
+    }
+
+    /// Ends or fails the step, if the time, the pushes or the workers now call for it.
+    pub fn advance(&mut self, now: Duration, roster: &Roster) {
+        // An error below is kept as the failure.
+        if let Some(event) = self.round.as_mut().and_then(|round| round.expire(now)) {
+            let _ = self.follow(event);
+        }
+        if self.mode != Mode::Synchronous {
+            return self.laps.end_if_all_came(roster);
+        }
+        if !self.held.is_empty() && self.awaited(roster).is_empty() {
+            let counted = self.held.keys().copied().collect();
+            let _ = self.end_step(Verdict { step: self.version, counted });
+            self.laps.end();
+        }
+        // Its push may have reached some slices and not others, so going on without it is unsafe.
+        if let Some(loss) = roster.loss(&self.awaited(roster)) {
+            self.fail(loss.during(format_args!("step {} cannot end", self.version)));
+        }
+    }
+}
+
+impl Verdict {
+    fn workers(&self) -> Vec<usize> {
+        self.counted.iter().map(|(worker, _)| *worker).collect()
+    }
+}

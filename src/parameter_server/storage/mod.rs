@@ -1,0 +1,180 @@
+//! One server's values of one table, and how a step's pushes change them.
+
+mod rows;
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use bytemuck::{cast_slice, cast_slice_mut};
+
+pub(super) use rows::{Arena, Row, Rows};
+
+use super::declaration::{Combine, Shape, Spec};
+use super::rule::Rule;
+use crate::reduce::{Op, Scalar, kernel};
+
+/// Dense values are combined and updated this many at a time, while they are in the cache.
+const BLOCK: usize = 2048;
+
+/// A push that a server has accepted.
+pub(super) struct Push {
+    pub weight: f32,
+    /// The numbers of the rows that `values` is for. Empty for a dense table.
+    pub rows: Vec<u32>,
+    pub values: Vec<f32>,
+}
+
+/// A run of a dense table. Replies and checkpoints share the vectors; a write copies them only if
+/// one of those is still under way.
+#[derive(Clone)]
+pub(super) struct Run {
+    pub start: usize,
+    pub values: Arc<Vec<f32>>,
+    pub state: Arc<Vec<f32>>,
+}
+
+pub(super) enum Storage {
+    Dense(Run),
+    Sparse(Rows),
+}
+
+/// The contents of a [`Storage`] at one moment.
+pub(super) enum Snapshot {
+    Dense(Run),
+    Sparse(Arena),
+}
+
+impl Snapshot {
+    /// The first element of a dense slice.
+    pub fn start(&self) -> usize {
+        match self {
+            Self::Dense(run) => run.start,
+            Self::Sparse(_) => 0,
+        }
+    }
+
+    /// Elements of a dense slice, or rows of a sparse one.
+    pub fn count(&self) -> usize {
+        match self {
+            Self::Dense(run) => run.values.len(),
+            Self::Sparse(arena) => arena.len(),
+        }
+    }
+}
+
+impl Storage {
+    /// The part `range` of a new table. A dense one starts from `given`, if the spec says so.
+    pub fn new(
+        spec: &Spec,
+        range: Range<usize>,
+        state_per_value: usize,
+        max_rows: usize,
+        given: Option<Vec<f32>>,
+    ) -> Self {
+        match spec.shape {
+            Shape::Sparse { width } => {
+                Self::Sparse(Rows::new(width, state_per_value, spec.initial, max_rows))
+            }
+            Shape::Dense { .. } => Self::Dense(Run {
+                start: range.start,
+                state: Arc::new(vec![0.0; range.len() * state_per_value]),
+                values: Arc::new(given.unwrap_or_else(|| spec.initial.elements(range))),
+            }),
+        }
+    }
+
+    pub fn snapshot(&self) -> Snapshot {
+        match self {
+            Self::Dense(run) => Snapshot::Dense(run.clone()),
+            Self::Sparse(rows) => Snapshot::Sparse(rows.arena().clone()),
+        }
+    }
+
+    /// Combines `pushes` in the order given, and updates each value once. Their values are used
+    /// as scratch space. A mean of no weight changes nothing.
+    pub fn step(&mut self, spec: &Spec, rule: &dyn Rule, pushes: &mut [Push]) {
+        let weight: f32 = pushes.iter().map(|push| push.weight).sum();
+        let divisor = if spec.combine == Combine::Sum { 1.0 } else { weight };
+        if divisor == 0.0 {
+            return;
+        }
+        let step = Step { rule, settings: spec.update.settings(), combine: spec.combine, divisor };
+        match self {
+            Self::Dense(run) => step.dense(run, pushes),
+            Self::Sparse(rows) => step.sparse(rows, pushes),
+        }
+    }
+}
+
+struct Step<'a> {
+    rule: &'a dyn Rule,
+    settings: &'a [f32],
+    combine: Combine,
+    divisor: f32,
+}
+
+impl Step<'_> {
+    fn dense(&self, run: &mut Run, pushes: &mut [Push]) {
+        let Some((first, others)) = pushes.split_first_mut() else { return };
+        let (values, state) = (Arc::make_mut(&mut run.values), Arc::make_mut(&mut run.state));
+        let state_per_value = self.rule.state_per_value();
+        for start in (0..values.len()).step_by(BLOCK) {
+            let end = values.len().min(start + BLOCK);
+            let total = self.weighed(&mut first.values[start..end], first.weight);
+            for push in &mut *others {
+                add(total, self.weighed(&mut push.values[start..end], push.weight));
+            }
+            divide(total, self.divisor);
+            let state = &mut state[start * state_per_value..end * state_per_value];
+            self.rule.apply(self.settings, &mut values[start..end], state, total);
+        }
+    }
+
+    fn sparse(&self, rows: &mut Rows, pushes: &mut [Push]) {
+        let width = rows.width();
+        // Sorting gathers each row's mentions, in the order of the pushes and then of their ids.
+        let mut mentions = Vec::with_capacity(pushes.iter().map(|push| push.rows.len()).sum());
+        for (index, push) in pushes.iter().enumerate() {
+            mentions
+                .extend(push.rows.iter().zip(0_u32..).map(|(row, at)| (*row, index as u32, at)));
+        }
+        mentions.sort_unstable();
+
+        let mut total = vec![0.0; width];
+        for mentions in mentions.chunk_by(|a, b| a.0 == b.0) {
+            total.fill(0.0);
+            let mut weight = 0.0;
+            for &(_, index, at) in mentions {
+                let push = &mut pushes[index as usize];
+                let values = &mut push.values[at as usize * width..][..width];
+                add(&mut total, self.weighed(values, push.weight));
+                weight += push.weight;
+            }
+            // A worker that leaves a row out has a gradient of zero for it, but no opinion of its value.
+            let divisor = if self.combine == Combine::WeightedMean { weight } else { self.divisor };
+            if divisor > 0.0 {
+                divide(&mut total, divisor);
+                let (values, state) = rows.row_mut(mentions[0].0);
+                self.rule.apply(self.settings, values, state, &total);
+            }
+        }
+    }
+
+    fn weighed<'v>(&self, values: &'v mut [f32], weight: f32) -> &'v mut [f32] {
+        if self.combine == Combine::WeightedMean {
+            values.iter_mut().for_each(|value| *value *= weight);
+        }
+        values
+    }
+}
+
+pub(super) fn add(total: &mut [f32], values: &[f32]) {
+    let sum = kernel(Scalar::F32, Op::Sum).expect("f32 has a sum");
+    sum.fold(cast_slice_mut(total), 2, &|at| (at == 1).then(|| cast_slice(values)), 1);
+}
+
+pub(super) fn divide(values: &mut [f32], divisor: f32) {
+    if divisor != 1.0 {
+        values.iter_mut().for_each(|value| *value /= divisor);
+    }
+}

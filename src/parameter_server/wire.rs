@@ -1,0 +1,224 @@
+//! What workers and servers say to each other. A connection carries one request at a time.
+//!
+//! A message is a frame with its [`Head`], and then its ids and its values as raw arrays, which
+//! go straight from and to the buffers that hold them.
+
+use std::io::{self, IoSlice};
+use std::time::Duration;
+
+use bytemuck::{Pod, cast_slice, cast_slice_mut};
+use serde::{Deserialize, Serialize};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+
+use super::checkpoint::manifest::SavedTable;
+use super::declaration::Spec;
+use super::steps::{PushId, Verdict};
+use super::{Receipt, invalid};
+use crate::net::{Contact, Door, Service, frame};
+use crate::{Error, ErrorKind, Result};
+
+/// What a server leaves in the store.
+#[derive(Serialize, Deserialize)]
+pub(super) struct Record {
+    pub contact: Contact,
+}
+
+impl Record {
+    /// `None` for anything but a framed record.
+    pub fn decode(bytes: &[u8]) -> Option<Self> {
+        pollster::block_on(frame::read(&mut &*bytes)).ok()
+    }
+
+    pub fn key(job: &str, server: usize) -> String {
+        format!("{job}/parameter-server-{server}")
+    }
+}
+
+pub(super) fn door(contact: &Contact) -> Door {
+    Door { owner: contact.id, service: Service::Parameters }
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(super) struct Head<T> {
+    pub message: T,
+    pub ids: usize,
+    pub values: usize,
+}
+
+/// A request, and how long the server may hold it before it says what it is waiting for.
+pub(super) type Asked<R = Request> = (R, Duration);
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(super) enum Request {
+    /// After the reply, the connection carries only heartbeats of one byte.
+    Hello {
+        session: u64,
+        whereabouts: String,
+    },
+    /// Asks a table's home which declaration came first.
+    Claim(Spec),
+    /// Makes a slice, with any values given, unless it exists.
+    Create(Spec),
+    /// `verdict` is the latest from the table's home.
+    Table {
+        name: String,
+        verdict: Option<Verdict>,
+        action: Action,
+    },
+    Complete,
+    /// Takes a snapshot of every slice, and keeps it for this connection.
+    Pin(Vec<Standing>),
+    /// Writes the snapshots.
+    Write {
+        name: String,
+        attempt: u64,
+    },
+    Commit {
+        name: String,
+        attempt: u64,
+        tables: Vec<SavedTable>,
+    },
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub(super) enum Action {
+    Push {
+        id: PushId,
+        step: u64,
+        weight: f32,
+        then_pull: bool,
+    },
+    Arrive {
+        id: PushId,
+        step: u64,
+    },
+    /// Waits for a version, and gives the latest verdict.
+    Await {
+        at_least: u64,
+    },
+    Pull {
+        at_least: u64,
+    },
+}
+
+/// How far a slice has got, or must get.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(super) struct Standing {
+    pub table: String,
+    pub version: u64,
+    pub verdict: Option<Verdict>,
+}
+
+/// What all servers of a job must have in common.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(super) struct Terms {
+    pub servers: usize,
+    pub workers: usize,
+    pub max_request_bytes: usize,
+    /// The checkpoint that it started from, with the attempt that wrote it.
+    pub restored: Option<String>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(super) enum Reply {
+    Refused {
+        kind: ErrorKind,
+        text: String,
+        culprits: Vec<usize>,
+    },
+    Welcome {
+        terms: Terms,
+        heartbeat: Duration,
+        whereabouts: String,
+    },
+    Claimed {
+        spec: Spec,
+        yours: bool,
+    },
+    Version {
+        version: u64,
+        verdict: Option<Verdict>,
+    },
+    Receipt(Receipt),
+    /// Only the tables whose slices move in lockstep.
+    Pinned(Vec<Standing>),
+    Written(Vec<SavedTable>),
+    Done,
+}
+
+impl From<Error> for Reply {
+    fn from(error: Error) -> Self {
+        let (kind, culprits) = (error.kind(), error.culprits().to_vec());
+        Self::Refused { kind, text: error.to_string(), culprits }
+    }
+}
+
+impl Reply {
+    pub fn accepted(self) -> Result<Self> {
+        match self {
+            Self::Refused { kind, text, culprits } => Err(Error::new(kind, text).blaming(culprits)),
+            reply => Ok(reply),
+        }
+    }
+}
+
+pub(super) fn unexpected_reply() -> Error {
+    Error::new(ErrorKind::Corrupt, "a server's reply does not fit the request")
+}
+
+/// Refuses a request or a reply that is over the limit.
+pub(super) fn check_size(ids: usize, values: usize, limit: usize) -> Result<()> {
+    let bytes = ids as u128 * 8 + values as u128 * 4;
+    if bytes <= limit as u128 {
+        return Ok(());
+    }
+    Err(invalid(format!(
+        "{bytes} bytes for one server are over its limit of {limit} (max_request_bytes)"
+    )))
+}
+
+pub(super) async fn write(
+    stream: &mut (impl AsyncWrite + Unpin),
+    message: impl Serialize,
+    ids: &[u64],
+    values: &[f32],
+) -> io::Result<()> {
+    let head = frame::encode(&Head { message, ids: ids.len(), values: values.len() })?;
+    let mut parts = &mut [&head, cast_slice(ids), cast_slice(values)].map(IoSlice::new)[..];
+    while !parts.is_empty() {
+        match stream.write_vectored(parts).await? {
+            0 => return Err(io::ErrorKind::WriteZero.into()),
+            count => IoSlice::advance_slices(&mut parts, count),
+        }
+    }
+    Ok(())
+}
+
+pub(super) async fn read_array<T: Pod>(
+    stream: &mut (impl AsyncRead + Unpin),
+    array: &mut [T],
+) -> io::Result<()> {
+    stream.read_exact(cast_slice_mut(array)).await.map(drop)
+}
+
+/// A whole request.
+pub(super) struct Received {
+    pub request: Request,
+    pub patience: Duration,
+    pub ids: Vec<u64>,
+    pub values: Vec<f32>,
+}
+
+/// Reads a request into a `buffer` of the length asked for. One over the limit is left unread.
+pub(super) async fn read_request(
+    stream: &mut (impl AsyncRead + Unpin),
+    limit: usize,
+    buffer: impl FnOnce(usize) -> Vec<f32>,
+) -> Result<Received> {
+    let Head::<Asked> { message: (request, patience), ids, values } = frame::read(stream).await?;
+    check_size(ids, values, limit)?;
+    let (mut ids, mut values) = (vec![0; ids], buffer(values));
+    read_array(stream, &mut ids).await?;
+    read_array(stream, &mut values).await?;
+    Ok(Received { request, patience: patience.min(crate::settings::FOREVER), ids, values })
+}

@@ -1,0 +1,202 @@
+//! The worker: it finds the servers, declares tables, and says when it is done.
+
+mod checkpoint;
+mod dense;
+mod handle;
+mod link;
+mod share;
+mod sparse;
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use futures_util::future::try_join_all;
+use tokio::sync::OnceCell;
+
+pub use self::checkpoint::Checkpoint;
+pub use self::dense::DenseTable;
+use self::handle::Handle;
+use self::link::{Arrays, Caller, Link};
+pub use self::share::{DenseShare, SparseShare};
+pub use self::sparse::{Prefetch, SparseTable};
+use super::Declaration;
+use super::declaration::{Initial, Shape, Spec};
+use super::wire::Request;
+use crate::net::{self, Node};
+use crate::settings::{FOREVER, Secret, Settings};
+use crate::{Error, ErrorKind, IntoStore, Result};
+
+/// One of a job's workers. Clones, and the tables that they declare, are all the same worker.
+///
+/// The [module](super) lists the errors that its calls share. Its futures run on any executor.
+/// Dropping the last clone and table without [`complete`](Self::complete) counts as vanishing.
+#[derive(Clone)]
+pub struct Worker(Arc<Inner>);
+
+struct Inner {
+    caller: Arc<Caller>,
+    links: OnceCell<Vec<Link>>,
+    _node: Node,
+}
+
+/// Sets up a [`Worker`]. Defaults come from the `ALLHANDS_*` settings of the same names.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct WorkerBuilder {
+    id: usize,
+    settings: Result<Settings>,
+}
+
+/// Values that were pulled into a buffer of their own.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Pulled {
+    /// The version that they belong to. If an asynchronous table's slices differ, the oldest.
+    pub version: u64,
+    /// A dense table's values, or the rows one after another.
+    pub values: Vec<f32>,
+}
+
+impl WorkerBuilder {
+    /// Keeps jobs apart in one store.
+    pub fn job(self, job: &str) -> Self {
+        self.with(|settings| Settings { job: job.to_owned(), ..settings })
+    }
+
+    /// The servers' secret.
+    pub fn secret(self, secret: &str) -> Self {
+        self.with(|settings| Settings { secret: Some(Secret(secret.to_owned())), ..settings })
+    }
+
+    /// How long one request may take. A server that says nothing gets two seconds more.
+    pub fn timeout(self, timeout: Duration) -> Self {
+        self.with(|settings| Settings { timeout: timeout.min(FOREVER), ..settings })
+    }
+
+    /// How long the first call looks for the servers.
+    pub fn connect_timeout(self, timeout: Duration) -> Self {
+        self.with(|settings| Settings { connect_timeout: timeout.min(FOREVER), ..settings })
+    }
+
+    fn with(self, change: impl FnOnce(Settings) -> Settings) -> Self {
+        Self { settings: self.settings.map(change), ..self }
+    }
+
+    /// Makes the worker. It looks for the servers in `store` when it first needs them.
+    ///
+    /// # Errors
+    /// If a setting or the store's URL does not parse, or no thread can be started.
+    pub fn open(self, store: impl IntoStore) -> Result<Worker> {
+        let (worker, settings) = (self.id, self.settings?);
+        if u32::try_from(worker).is_err() {
+            return Err(Error::new(ErrorKind::Setting, format!("there is no worker {worker}")));
+        }
+        let (store, node) = (store.into_store(settings.secret())?, Node::start(&settings, false)?);
+        let (session, endpoint) = (u64::from_le_bytes(net::random()?), node.endpoint().clone());
+        let caller = Arc::new(Caller { worker, session, settings, store, endpoint });
+        Ok(Worker(Arc::new(Inner { caller, links: OnceCell::new(), _node: node })))
+    }
+
+    /// Like [`open`](Self::open), for a program with no runtime.
+    ///
+    /// # Errors
+    /// Those of [`open`](Self::open).
+    pub fn open_blocking(self, store: impl IntoStore) -> Result<super::blocking::Worker> {
+        self.open(store).map(super::blocking::Worker)
+    }
+}
+
+impl Worker {
+    /// Begins to set up the worker numbered `id`, from 0.
+    pub fn builder(id: usize) -> WorkerBuilder {
+        WorkerBuilder { id, settings: Settings::from_env() }
+    }
+
+    /// This worker's number.
+    pub fn id(&self) -> usize {
+        self.0.caller.worker
+    }
+
+    /// Declares a dense table of `length` values. If the name is taken, or was restored from a
+    /// checkpoint, this gives that table, whose rule, mode and values stand.
+    ///
+    /// # Errors
+    /// [`Argument`](ErrorKind::Argument) if the name is taken by a table of another shape, the
+    /// servers do not know the rule, or a slice would be over their limit.
+    ///
+    /// # Cancel safety
+    /// The declaration may have counted. It is safe to repeat.
+    pub async fn dense(&self, table: &Declaration, length: usize) -> Result<DenseTable> {
+        Handle::declare(self, table.spec(Shape::Dense { length }), None).await.map(DenseTable)
+    }
+
+    /// Like [`dense`](Self::dense), but a new table starts as `values`.
+    ///
+    /// # Errors
+    /// Those of [`dense`](Self::dense).
+    ///
+    /// # Cancel safety
+    /// If the declaration has counted, other workers wait for the values until it is repeated.
+    pub async fn dense_from(&self, table: &Declaration, values: &[f32]) -> Result<DenseTable> {
+        let spec = table.spec(Shape::Dense { length: values.len() });
+        let spec = Spec { initial: Initial::Given, ..spec };
+        Handle::declare(self, spec, Some(values)).await.map(DenseTable)
+    }
+
+    /// Like [`dense`](Self::dense), for a sparse table with 1 to 65,536 values in a row.
+    ///
+    /// # Errors
+    /// Those of [`dense`](Self::dense).
+    ///
+    /// # Cancel safety
+    /// The declaration may have counted. It is safe to repeat.
+    pub async fn sparse(&self, table: &Declaration, width: usize) -> Result<SparseTable> {
+        Handle::declare(self, table.spec(Shape::Sparse { width }), None).await.map(SparseTable)
+    }
+
+    /// Takes this worker out of those that steps wait for, for good. Its pushes so far still
+    /// count, and it may go on pulling until the servers finish.
+    ///
+    /// # Errors
+    /// If a server cannot be told.
+    ///
+    /// # Cancel safety
+    /// Some servers may have been told. It is safe to repeat.
+    pub async fn complete(&self) -> Result<()> {
+        let links = self.links().await?.iter();
+        let told = links.map(|link| link.call(&Request::Complete, Arrays::default()));
+        // One server's failure must not keep the others from finishing.
+        let told: Result<Vec<_>> = futures_util::future::join_all(told).await.into_iter().collect();
+        told.map(drop).map_err(|error| error.during("complete failed"))
+    }
+
+    fn caller(&self) -> &Caller {
+        &self.0.caller
+    }
+
+    async fn links(&self) -> Result<&[Link]> {
+        let connect = || self.0.caller.endpoint.run(connect(self.0.caller.clone()));
+        Ok(self.0.links.get_or_try_init(connect).await?)
+    }
+}
+
+async fn connect(caller: Arc<Caller>) -> Result<Vec<Link>> {
+    let deadline = Instant::now() + caller.settings.connect_timeout;
+    let first = caller.clone().link(0, deadline).await?;
+    let others = (1..first.terms.servers).map(|server| caller.clone().link(server, deadline));
+    let mut links = try_join_all(others).await?;
+    if let Some(odd) = links.iter().find(|link| link.terms != first.terms) {
+        let (a, b) = (&first, odd);
+        let text = format!("{} has {:?}, but {} has {:?}", a.name, a.terms, b.name, b.terms);
+        return Err(Error::new(ErrorKind::Setting, text));
+    }
+    links.insert(0, first);
+    Ok(links)
+}
+
+impl fmt::Debug for Worker {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.debug_struct("Worker").field("id", &self.id()).finish_non_exhaustive()
+    }
+}

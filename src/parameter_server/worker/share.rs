@@ -1,0 +1,248 @@
+//! Threads of one process that push and pull as one worker.
+//!
+//! Each leaves its call on a common desk. The one that completes the set makes the single request
+//! for all, on its own thread, and hands out the answer.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use tokio::sync::{Notify, oneshot};
+
+use super::Pulled;
+use super::handle::{Handle, Remote};
+use crate::error::listed;
+use crate::parameter_server::storage::{add, divide};
+use crate::parameter_server::{Combine, Receipt};
+use crate::{Error, ErrorKind, Result};
+
+/// One thread's share of a [`DenseTable`](super::DenseTable).
+///
+/// A call waits until every share has made the same call. A share that is dropped is no longer
+/// waited for.
+///
+/// # Cancel safety
+/// A call that is dropped while it waits for the others is withdrawn. If it was the one that was
+/// making the request, the others fail with [`Cancelled`](ErrorKind::Cancelled).
+#[derive(Debug)]
+pub struct DenseShare(pub(super) Share);
+
+/// One thread's share of a [`SparseTable`](super::SparseTable), which behaves like a [`DenseShare`].
+#[derive(Debug)]
+pub struct SparseShare(pub(super) Share);
+
+impl DenseShare {
+    /// Sums the threads' gradients in the order of their shares, and pushes the sum with their
+    /// count as its weight. Under [`Combine::WeightedMean`] it pushes their mean.
+    ///
+    /// # Errors
+    /// Those of [`DenseTable::push`](super::DenseTable::push). Also
+    /// [`Mismatch`](ErrorKind::Mismatch) if the threads' calls differ, and
+    /// [`Timeout`](ErrorKind::Timeout) naming the shares that made none.
+    pub async fn push(&mut self, version: u64, gradient: Vec<f32>) -> Result<Receipt> {
+        self.0.push(version, Vec::new(), gradient).await
+    }
+
+    /// Pulls once, and gives all the threads the same buffer.
+    ///
+    /// # Errors
+    /// Those of [`DenseTable::pull`](super::DenseTable::pull), and those that
+    /// [`push`](Self::push) adds.
+    pub async fn pull(&mut self, at_least: u64) -> Result<Arc<Pulled>> {
+        self.0.pull(at_least, Vec::new()).await
+    }
+}
+
+impl SparseShare {
+    /// Pushes all the threads' rows together, with the count of threads as the weight.
+    ///
+    /// # Errors
+    /// Those of [`DenseShare::push`].
+    pub async fn push_rows(
+        &mut self,
+        version: u64,
+        ids: Vec<u64>,
+        gradients: Vec<f32>,
+    ) -> Result<Receipt> {
+        self.0.push(version, ids, gradients).await
+    }
+
+    /// Pulls all the threads' rows in one request, and gives each thread its own.
+    ///
+    /// # Errors
+    /// Those of [`DenseShare::pull`].
+    pub async fn pull_rows(&mut self, at_least: u64, ids: Vec<u64>) -> Result<Pulled> {
+        self.0.pull(at_least, ids).await.map(Arc::unwrap_or_clone)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Kind {
+    Push { version: u64 },
+    Pull { at_least: u64 },
+}
+
+#[derive(Clone, Debug)]
+enum Answer {
+    Pushed(Receipt),
+    Pulled(Arc<Pulled>),
+}
+
+#[derive(Debug)]
+struct Call {
+    kind: Kind,
+    ids: Vec<u64>,
+    values: Vec<f32>,
+    answer: oneshot::Sender<Result<Answer>>,
+}
+
+#[derive(Debug)]
+struct Desk {
+    shares: BTreeSet<usize>,
+    calls: BTreeMap<usize, Call>,
+}
+
+#[derive(Debug)]
+struct Team {
+    table: Arc<Remote>,
+    handle: tokio::sync::Mutex<Handle>,
+    desk: Mutex<Desk>,
+    departure: Notify,
+}
+
+#[derive(Debug)]
+pub(super) struct Share {
+    index: usize,
+    team: Arc<Team>,
+}
+
+pub(super) fn among(handle: Handle, threads: usize) -> impl Iterator<Item = Share> {
+    let desk = Mutex::new(Desk { shares: (0..threads).collect(), calls: BTreeMap::new() });
+    let (table, departure) = (handle.table.clone(), Notify::new());
+    let team = Arc::new(Team { table, handle: handle.into(), desk, departure });
+    (0..threads).map(move |index| Share { index, team: team.clone() })
+}
+
+impl Desk {
+    fn absent(&self) -> impl Iterator<Item = usize> {
+        let absent = |share: &usize| self.calls.get(share).is_none_or(|it| it.answer.is_closed());
+        self.shares.iter().copied().filter(absent)
+    }
+
+    /// All the calls, if the set is complete.
+    fn take(&mut self) -> Option<Vec<Call>> {
+        let complete = self.absent().next().is_none();
+        complete.then(|| std::mem::take(&mut self.calls).into_values().collect())
+    }
+}
+
+impl Share {
+    async fn push(&mut self, version: u64, ids: Vec<u64>, values: Vec<f32>) -> Result<Receipt> {
+        self.team.table.check_length("gradient", &ids, &values)?;
+        match self.call(Kind::Push { version }, ids, values).await? {
+            Answer::Pushed(receipt) => Ok(receipt),
+            Answer::Pulled(_) => unreachable!("a push is answered only among pushes"),
+        }
+    }
+
+    async fn pull(&mut self, at_least: u64, ids: Vec<u64>) -> Result<Arc<Pulled>> {
+        match self.call(Kind::Pull { at_least }, ids, Vec::new()).await? {
+            Answer::Pulled(pulled) => Ok(pulled),
+            Answer::Pushed(_) => unreachable!("a pull is answered only among pulls"),
+        }
+    }
+
+    async fn call(&mut self, kind: Kind, ids: Vec<u64>, values: Vec<f32>) -> Result<Answer> {
+        let (team, (answer, mut answered)) = (&*self.team, oneshot::channel());
+        team.desk.lock().calls.insert(self.index, Call { kind, ids, values, answer });
+        let caller = team.table.worker.caller();
+        let limit = caller.settings.timeout;
+        loop {
+            let departure = team.departure.notified();
+            let calls = team.desk.lock().take();
+            if let Some(calls) = calls {
+                team.serve(calls).await;
+            }
+            let news = async {
+                tokio::select! {
+                    biased;
+                    answer = &mut answered => Ok(Some(answer)),
+                    () = departure => Ok(None),
+                }
+            };
+            let late = || {
+                let absent = listed(team.desk.lock().absent().map(|it| format!("share {it}")));
+                format!("{absent} made no call in {limit:.1?} (ALLHANDS_TIMEOUT)")
+            };
+            match caller.within(limit, news, late).await {
+                Ok(Some(answer)) => {
+                    let dropped = "the thread that was making the request dropped its call";
+                    return answer.map_err(|_| Error::new(ErrorKind::Cancelled, dropped))?;
+                }
+                // Once the call is off the desk, the request's own timeout applies.
+                Err(late) if team.desk.lock().calls.remove(&self.index).is_some() => {
+                    return Err(late);
+                }
+                Ok(None) | Err(_) => {}
+            }
+        }
+    }
+}
+
+impl Drop for Share {
+    fn drop(&mut self) {
+        let mut desk = self.team.desk.lock();
+        desk.shares.remove(&self.index);
+        desk.calls.remove(&self.index);
+        self.team.departure.notify_waiters();
+    }
+}
+
+impl Team {
+    async fn serve(&self, mut calls: Vec<Call>) {
+        let answers = self.request(&mut calls).await;
+        for (index, call) in calls.into_iter().enumerate() {
+            let answer = answers.as_ref().map(|answers| answers[index].clone());
+            let _ = call.answer.send(answer.map_err(Error::clone));
+        }
+    }
+
+    /// One answer for each call.
+    async fn request(&self, calls: &mut [Call]) -> Result<Vec<Answer>> {
+        let (count, kind, table) = (calls.len(), calls[0].kind, &self.table);
+        if let Some(odd) = calls.iter().find(|call| call.kind != kind) {
+            let text = format!("threads made different calls: {kind:?} and {:?}", odd.kind);
+            return Err(Error::new(ErrorKind::Mismatch, text));
+        }
+        let ids: Vec<u64> = calls.iter().flat_map(|call| call.ids.iter().copied()).collect();
+        match kind {
+            Kind::Push { version } => {
+                let (mut values, mut weight) = (std::mem::take(&mut calls[0].values), count as f32);
+                let means = table.spec.combine == Combine::WeightedMean;
+                if table.is_dense() {
+                    calls[1..].iter().for_each(|call| add(&mut values, &call.values));
+                    divide(&mut values, if means { weight } else { 1.0 });
+                } else {
+                    calls[1..].iter().for_each(|call| values.extend(&call.values));
+                    // There each mention of a row carries the push's weight.
+                    weight = if means { 1.0 } else { weight };
+                }
+                let mut handle = self.handle.lock().await;
+                let receipt = handle.push(version, &ids, &values, weight, None).await?;
+                Ok(vec![Answer::Pushed(receipt); count])
+            }
+            Kind::Pull { at_least } => {
+                let pulled = table.fetch(at_least, &ids).await?;
+                if table.is_dense() {
+                    return Ok(vec![Answer::Pulled(Arc::new(pulled)); count]);
+                }
+                let (version, mut rest) = (pulled.version, &pulled.values[..]);
+                let own = calls.iter().map(|call| {
+                    let values = rest.split_off(..table.length(&call.ids)).unwrap_or_default();
+                    Answer::Pulled(Arc::new(Pulled { version, values: values.to_vec() }))
+                });
+                Ok(own.collect())
+            }
+        }
+    }
+}

@@ -1,0 +1,108 @@
+//! A worker's handle to a sparse table.
+
+use std::io;
+use std::pin::Pin;
+use std::task::{Context, Poll};
+
+use tokio::task::JoinHandle;
+
+use super::Pulled;
+use super::handle::Handle;
+use super::share::{self, SparseShare};
+use crate::Result;
+use crate::parameter_server::{Receipt, Worker, blocking};
+
+/// Rows of `f32` by id, spread over the servers. A row is made when it is first pulled or pushed.
+///
+/// The [module](crate::parameter_server) lists the errors that all calls share.
+#[derive(Debug)]
+pub struct SparseTable(pub(super) Handle);
+
+impl SparseTable {
+    /// How many values a row has.
+    pub fn width(&self) -> usize {
+        self.0.table.width()
+    }
+
+    /// The version that it had when this worker declared it: where to go on from after a restore.
+    pub fn declared_at(&self) -> u64 {
+        self.0.declared_at
+    }
+
+    /// Pushes one row of `gradients` for each of `ids`. Rows for the same id add up. A worker with
+    /// nothing to say in a synchronous step pushes no ids.
+    ///
+    /// # Errors
+    /// Those of [`DenseTable::push`](super::DenseTable::push), and
+    /// [`Argument`](crate::ErrorKind::Argument) past a server's limit on bytes or rows.
+    ///
+    /// # Cancel safety
+    /// As for [`DenseTable::push`](super::DenseTable::push).
+    pub async fn push_rows(
+        &mut self,
+        version: u64,
+        ids: &[u64],
+        gradients: &[f32],
+        weight: f32,
+    ) -> Result<Receipt> {
+        self.0.push(version, ids, gradients, weight, None).await
+    }
+
+    /// Waits until the table's version is `at_least` this, copies the rows `ids` to `output` in
+    /// that order, and returns their version. Ids may repeat.
+    ///
+    /// # Errors
+    /// Those of [`DenseTable::pull`](super::DenseTable::pull), and
+    /// [`Argument`](crate::ErrorKind::Argument) past a server's limit on bytes or rows.
+    ///
+    /// # Cancel safety
+    /// `output` is left unspecified, and the rows may have been made.
+    pub async fn pull_rows(&self, at_least: u64, ids: &[u64], output: &mut [f32]) -> Result<u64> {
+        self.0.table.pull(at_least, ids, output).await
+    }
+
+    /// Starts [`pull_rows`](Self::pull_rows) on the worker's background thread, where it runs
+    /// whether or not the result is being awaited.
+    pub fn prefetch(&self, at_least: u64, ids: Vec<u64>) -> Prefetch {
+        let (table, worker) = (self.0.table.clone(), self.0.table.worker.clone());
+        let fetch = async move { table.fetch(at_least, &ids).await };
+        Prefetch { task: worker.caller().endpoint.runtime().spawn(fetch), _worker: worker }
+    }
+
+    /// Gives one share to each of `threads` threads, which then push and pull as one.
+    pub fn share(self, threads: usize) -> Vec<SparseShare> {
+        share::among(self.0, threads).map(SparseShare).collect()
+    }
+}
+
+/// Rows on their way. Await this or [`wait`](Self::wait) for it; dropping it stops the pull.
+#[derive(Debug)]
+#[must_use = "dropping a prefetch stops it"]
+pub struct Prefetch {
+    task: JoinHandle<Result<Pulled>>,
+    _worker: Worker,
+}
+
+impl Prefetch {
+    /// Blocks until the rows are here.
+    ///
+    /// # Errors
+    /// Those of [`SparseTable::pull_rows`].
+    pub fn wait(self) -> Result<Pulled> {
+        blocking::wait(self)
+    }
+}
+
+impl Future for Prefetch {
+    type Output = Result<Pulled>;
+
+    fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
+        Pin::new(&mut self.task).poll(context).map(|ended| ended.map_err(io::Error::other)?)
+    }
+}
+
+impl Drop for Prefetch {
+    fn drop(&mut self) {
+        self.task.abort();
+    }
+}
