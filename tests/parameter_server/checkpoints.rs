@@ -1,0 +1,199 @@
+//! Saving and restoring within one process.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::thread;
+
+use allhands::ErrorKind::{Argument, Corrupt, Setting, System};
+use safetensors::{Dtype, SafeTensors};
+
+use super::*;
+
+const IDS: [u64; 4] = [1, 2, 1 << 40, u64::MAX];
+
+fn saving(folder: &Path, servers: usize) -> Job {
+    Job::with(servers, 1, |server| server.checkpoints(folder)).unwrap()
+}
+
+fn restore(folder: &Path, name: &str, servers: usize) -> allhands::Result<Job> {
+    Job::with(servers, 1, |server| server.checkpoints(folder).restore(name))
+}
+
+/// The tables of the sample: one of each mode.
+fn declare(worker: &Worker) -> (DenseTable, SparseTable, DenseTable) {
+    let adagrad = |name| Declaration::new(name, Update::adagrad(0.5));
+    let rounds = Declaration::new("model", Update::weighted_average()).mode(quorum(1, 1, PATIENCE));
+    let rows = adagrad("rows").mode(Mode::Asynchronous { max_staleness: Some(4) }).uniform(1.0, 7);
+    (
+        worker.dense_from(&adagrad("weights"), &[1.0, 2.0, 3.0]).unwrap(),
+        worker.sparse(&rows, 2).unwrap(),
+        worker.dense(&rounds, 2).unwrap(),
+    )
+}
+
+/// Saves what `sample/` holds.
+fn save_sample(folder: &Path, name: &str) {
+    let job = saving(folder, 2);
+    let worker = job.worker(0);
+    let (mut weights, mut embeddings, mut model) = declare(&worker);
+    weights.push(0, &[3.0; 3], 1.0).unwrap();
+    embeddings.push_rows(0, &IDS, &[3.0; 8], 1.0).unwrap();
+    (0..2).for_each(|step| drop(model.push(step, &[5.0, 6.0], 1.0).unwrap()));
+    let saved = worker.checkpoint(name).unwrap();
+    assert_eq!(["weights", "model", "?"].map(|it| saved.version(it)), [Some(1), Some(2), None]);
+}
+
+fn check_sample(job: &Job) {
+    let (mut weights, mut embeddings, model) = declare(&job.worker(0));
+    assert_eq!([weights.declared_at(), embeddings.declared_at(), model.declared_at()], [1, 1, 2]);
+    assert_eq!(values(&model, 2), [5.0, 6.0]);
+    // After a gradient of 3, Adagrad moves by 0.5, and one of 4 then moves by 0.5 × 4 / 5.
+    weights.push(1, &[4.0; 3], 1.0).unwrap();
+    assert_close(&values(&weights, 2), &[0.1, 1.1, 2.1]);
+    embeddings.push_rows(1, &IDS, &[4.0; 8], 1.0).unwrap();
+    let job = Job::start(1, 1);
+    let moved: Vec<_> =
+        rows(&declare(&job.worker(0)).1, 0, &IDS).iter().map(|it| it - 0.9).collect();
+    assert_close(&rows(&embeddings, 2, &IDS), &moved);
+}
+
+fn files(folder: &Path) -> Vec<PathBuf> {
+    let paths = fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path());
+    paths.flat_map(|path| if path.is_dir() { files(&path) } else { vec![path] }).collect()
+}
+
+#[test]
+fn values_state_and_versions_restore_onto_any_number_of_servers() {
+    let folder = tempfile::tempdir().unwrap();
+    save_sample(folder.path(), "a");
+    (1..=3).for_each(|servers| check_sample(&restore(folder.path(), "a", servers).unwrap()));
+}
+
+/// Never replace the sample. A new format adds a sample of its own.
+#[test]
+fn the_sample_of_format_1_still_restores() {
+    let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/parameter_server/sample");
+    check_sample(&restore(&folder, "format-1", 3).unwrap());
+}
+
+#[test]
+fn dense_slices_and_their_state_are_cut_afresh() {
+    let folder = tempfile::tempdir().unwrap();
+    let declared = Declaration::new("t", Update::adagrad(1.0));
+    let ramp = |scale| (1..=LONG).map(|n| scale * n as f32).collect::<Vec<_>>();
+    let job = saving(folder.path(), 2);
+    let worker = job.worker(0);
+    let mut table = worker.dense(&declared.clone().uniform(1.0, 3), LONG).unwrap();
+    let expected: Vec<_> = values(&table, 0).iter().map(|value| value - 1.8).collect();
+    table.push(0, &ramp(3.0), 1.0).unwrap();
+    worker.checkpoint("a").unwrap();
+    for servers in [1, 3, 4] {
+        let job = restore(folder.path(), "a", servers).unwrap();
+        let [mut table] = job.dense(&declared, LONG);
+        table.push(1, &ramp(4.0), 1.0).unwrap();
+        assert_close(&values(&table, 2), &expected);
+    }
+}
+
+#[test]
+fn the_safetensors_library_reads_the_files() {
+    let folder = tempfile::tempdir().unwrap();
+    save_sample(folder.path(), "a");
+    let mut ids = Vec::new();
+    for path in files(folder.path()).iter().filter(|path| !path.ends_with("manifest.json")) {
+        let bytes = fs::read(path).unwrap();
+        let file = SafeTensors::deserialize(&bytes).unwrap();
+        assert_eq!(file.tensor("values").unwrap().dtype(), Dtype::F32);
+        if let Ok(tensor) = file.tensor("ids") {
+            let (count, state) = (tensor.shape()[0], file.tensor("state").unwrap());
+            assert_eq!(state.shape(), [count, 2, 1]);
+            assert_eq!(state.data(), 9_f32.to_le_bytes().repeat(count * 2));
+            ids.extend(tensor.data().as_chunks().0.iter().copied().map(u64::from_le_bytes));
+        }
+    }
+    ids.sort_unstable();
+    assert_eq!(ids, IDS);
+}
+
+#[test]
+fn a_changed_short_or_missing_file_is_refused_by_name() {
+    let folder = tempfile::tempdir().unwrap();
+    save_sample(folder.path(), "a");
+    for path in files(folder.path()) {
+        let (whole, name) = (fs::read(&path).unwrap(), path.to_str().unwrap());
+        let mut changed = whole.clone();
+        changed[whole.len() - 9] ^= 1;
+        for damaged in [&changed[..], &whole[..whole.len() - 1], &[]] {
+            fs::write(&path, damaged).unwrap();
+            fails(restore(folder.path(), "a", 1), Corrupt, name);
+        }
+        fs::remove_file(&path).unwrap();
+        let kind = if path.ends_with("manifest.json") { Setting } else { Corrupt };
+        fails(restore(folder.path(), "a", 1), kind, name);
+        fs::write(&path, whole).unwrap();
+    }
+    fs::write(folder.path().join("a/manifest.json"), r#"{"format": 2}"#).unwrap();
+    fails(restore(folder.path(), "a", 1), Corrupt, "it has format 2");
+}
+
+#[test]
+fn a_name_is_never_a_path() {
+    let folder = tempfile::tempdir().unwrap();
+    let inner = folder.path().join("inner");
+    let (job, absolute) = (saving(&inner, 1), folder.path().join("b"));
+    let worker = job.worker(0);
+    for name in ["", ".", "..", "../a", absolute.to_str().unwrap(), "a/b", "a\\b", "a\0"] {
+        fails(worker.checkpoint(name), Argument, "cannot name a checkpoint");
+        fails(restore(&inner, name, 1), Argument, "cannot name a checkpoint");
+    }
+    assert_eq!(fs::read_dir(folder.path()).unwrap().count(), 0);
+}
+
+#[test]
+fn servers_need_one_writable_folder_and_one_starting_point() {
+    fails(Job::start(1, 1).worker(0).checkpoint("a"), Setting, "no checkpoint folder");
+    let file = tempfile::NamedTempFile::new().unwrap();
+    fails(saving(file.path(), 1).worker(0).checkpoint("a"), System, file.path().to_str().unwrap());
+
+    let folders = [(); 2].map(|()| tempfile::tempdir().unwrap());
+    let start = |set: &dyn Fn(usize, ServerBuilder) -> ServerBuilder| {
+        let store = MemoryStore::new();
+        let builder = |index: usize| server(index, 2, 1).checkpoints(folders[index].path());
+        let start = |index| set(index, builder(index)).start_blocking(store.clone()).unwrap();
+        Job { servers: vec![start(0), start(1)], store }
+    };
+    let apart = start(&|_, server| server);
+    let worker = apart.worker(0);
+    declare(&worker);
+    fails(worker.checkpoint("a"), System, "must share the checkpoint folder");
+
+    save_sample(folders[0].path(), "a");
+    let mixed = start(&|index, server| if index == 0 { server.restore("a") } else { server });
+    fails(mixed.worker(0).complete(), Setting, "restored: None");
+}
+
+#[test]
+fn a_checkpoint_is_cut_at_one_version_while_steps_go_on_and_replaces_the_last() {
+    for mode in [Mode::Synchronous, quorum(1, 1, PATIENCE)] {
+        let folder = tempfile::tempdir().unwrap();
+        let job = saving(folder.path(), 3);
+        let worker = job.worker(0);
+        let mut table = worker.dense(&adder(mode), LONG).unwrap();
+        let (stop, stopped) = std::sync::mpsc::channel::<()>();
+        let pushing = thread::spawn(move || {
+            for step in (0..).take_while(|_| stopped.try_recv().is_err()) {
+                table.push(step, &[1.0; LONG], 1.0).unwrap();
+            }
+        });
+        for _ in 0..5 {
+            let version = worker.checkpoint("a").unwrap().version("t").unwrap();
+            let restored = restore(folder.path(), "a", 1).unwrap();
+            let [table] = restored.dense(&adder(mode), LONG);
+            assert_eq!(table.declared_at(), version);
+            assert_eq!(values(&table, 0), [version as f32; LONG]);
+        }
+        stop.send(()).unwrap();
+        pushing.join().unwrap();
+        assert_eq!(files(folder.path()).len(), 4);
+    }
+}

@@ -1,0 +1,138 @@
+//! Workers and servers that are absent, wrong or gone, and connections that break.
+
+use std::io::{self, Read, Write};
+use std::net::{Shutdown, TcpListener, TcpStream};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::thread;
+
+use allhands::ErrorKind::{Connect, Exited, Setting, Timeout};
+use allhands::parameter_server::Outcome::Counted;
+
+use super::*;
+
+const BRIEF: Duration = Duration::from_millis(300);
+
+#[test]
+fn a_timeout_names_the_server_and_the_workers_that_the_step_lacks() {
+    let job = Job::start(1, 3);
+    let mut table = job.open(worker(1).timeout(BRIEF)).dense(&adder(Mode::Synchronous), 1).unwrap();
+    let error = fails(table.push_pull(0, &[1.0], 1.0, &mut [0.0]), Timeout, "server 0");
+    assert_eq!(error.culprits(), [0, 2]);
+    assert!(error.to_string().contains("worker 2 (never connected)"), "{error}");
+
+    [0, 2].into_iter().for_each(|id| job.worker(id).complete().unwrap());
+    let mut pulled = [0.0];
+    let retry = table.push_pull(0, &[1.0], 1.0, &mut pulled).unwrap();
+    assert_eq!((retry.outcome, retry.version, pulled), (Counted, 1, [1.0]));
+}
+
+#[test]
+fn a_dropped_worker_fails_a_synchronous_step_and_then_the_servers() {
+    let job = Job::start(3, 2);
+    let [mut a, b] = job.dense(&adder(Mode::Synchronous), LONG);
+    drop(b);
+    let error = fails(a.push_pull(0, &[1.0; LONG], 1.0, &mut [0.0; LONG]), Exited, "worker 1 (");
+    assert_eq!(error.culprits(), [1]);
+    drop(a);
+    fails(job.servers[0].finished(), Exited, "worker 1 (");
+}
+
+#[test]
+fn a_worker_of_an_asynchronous_table_may_go_and_come_back() {
+    let job = Job::with(1, 1, |server| server.timeout(BRIEF)).unwrap();
+    for step in 0..2 {
+        let [mut table] = job.dense(&adder(ASYNCHRONOUS), 1);
+        assert_eq!(table.push(step, &[1.0], 1.0).unwrap().version, step + 1);
+    }
+    assert_eq!(fails(job.servers[0].finished(), Timeout, "did not complete").culprits(), [0]);
+}
+
+#[test]
+fn a_server_that_stops_is_named_and_its_successor_is_not_mistaken_for_it() {
+    let mut job = Job::start(2, 1);
+    let [table] = job.dense(&adder(ASYNCHRONOUS), LONG);
+    job.servers.pop();
+    let _successor = server(1, 2, 1).start_blocking(job.store.clone()).unwrap();
+    fails(table.pull(0, &mut [0.0; LONG]), Exited, "server 1 (");
+}
+
+#[test]
+fn records_of_an_earlier_run_do_not_mislead_a_worker() {
+    let Job { store, .. } = Job::start(3, 1);
+    let _first = server(0, 2, 1).start_blocking(store.clone()).unwrap();
+    let early = worker(0).open_blocking(store.clone()).unwrap();
+    let _second = server(1, 2, 1).start_blocking(store.clone()).unwrap();
+    assert_eq!(values(&early.dense(&adder(ASYNCHRONOUS), LONG).unwrap(), 0), [0.0; LONG]);
+}
+
+#[test]
+fn a_worker_with_the_wrong_job_secret_or_number_is_told_so() {
+    let job = Job::with(1, 1, |server| server.secret("open sesame")).unwrap();
+    let knowing = |id| worker(id).secret("open sesame");
+    assert!(!format!("{:?}", knowing(0)).contains("sesame"));
+    fails(job.open(knowing(0).job("other").connect_timeout(BRIEF)).complete(), Connect, "server 0");
+    fails(job.worker(0).complete(), Connect, "ALLHANDS_SECRET");
+    fails(job.open(knowing(1)).complete(), Setting, "no worker 1");
+    let _seated = job.open(knowing(0)).dense(&adder(ASYNCHRONOUS), 1).unwrap();
+    fails(job.open(knowing(0)).complete(), Connect, "connected already");
+}
+
+#[test]
+fn servers_that_disagree_or_come_twice_are_refused() {
+    let store = MemoryStore::new();
+    let start = |index, workers| server(index, 2, workers).start_blocking(store.clone());
+    fails(start(2, 1), Setting, "2 servers");
+    fails(start(0, 0), Setting, "0 workers");
+    let _servers = [start(0, 1).unwrap(), start(1, 5).unwrap()];
+    fails(worker(0).open_blocking(store.clone()).unwrap().complete(), Setting, "workers: 5");
+    fails(start(1, 1), Connect, "has that server already");
+}
+
+/// Forwards connections to `port`. While `lose` is set, the next reply is lost with its connection.
+fn forward(listener: TcpListener, port: u16, lose: Arc<AtomicBool>) {
+    for near in listener.incoming() {
+        let (mut near, lose) = (near.unwrap(), lose.clone());
+        let Ok(mut far) = TcpStream::connect(("127.0.0.1", port)) else { return };
+        let (mut from, mut to) = (near.try_clone().unwrap(), far.try_clone().unwrap());
+        thread::spawn(move || {
+            let _ = io::copy(&mut from, &mut to);
+            to.shutdown(Shutdown::Both)
+        });
+        thread::spawn(move || {
+            let mut bytes = [0; 4096];
+            while let Ok(count @ 1..) = far.read(&mut bytes)
+                && !lose.swap(false, SeqCst)
+                && near.write_all(&bytes[..count]).is_ok()
+            {}
+            near.shutdown(Shutdown::Both)
+        });
+    }
+}
+
+#[test]
+fn a_push_whose_reply_is_lost_is_applied_once() {
+    for mode in [Mode::Synchronous, ASYNCHRONOUS, quorum(1, 1, PATIENCE)] {
+        let listen = || TcpListener::bind("127.0.0.1:0").unwrap();
+        let (front, lose) = (listen(), Arc::new(AtomicBool::new(false)));
+        let address = front.local_addr().unwrap().to_string();
+        // Another test may take a free port first.
+        let start = |_| {
+            let port = listen().local_addr().unwrap().port();
+            let job = Job::with(1, 1, |server| server.ports(port..=port).advertise(&address));
+            Some((job.ok()?, port))
+        };
+        let (job, port) = (0..10).find_map(start).unwrap();
+        let losing = lose.clone();
+        thread::spawn(move || forward(front, port, losing));
+
+        let [mut table] = job.dense(&adder(mode), 1);
+        for step in 0..3 {
+            lose.store(true, SeqCst);
+            let receipt = table.push(step, &[1.0], 1.0).unwrap();
+            assert_eq!((receipt.outcome, receipt.version), (Counted, step + 1));
+            assert!(!lose.load(SeqCst));
+        }
+        assert_eq!(values(&table, 0), [3.0]);
+    }
+}
