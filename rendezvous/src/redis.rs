@@ -56,6 +56,7 @@ impl Backend for Redis {
 }
 
 fn classify(error: RedisError) -> StoreError {
+    let text = error.to_string();
     let kind = match (error.kind(), error.code()) {
         (ErrorKind::AuthenticationFailed, _)
         | (_, Some("NOAUTH" | "WRONGPASS" | "NOPERM" | "DENIED")) => StoreErrorKind::Denied,
@@ -63,8 +64,10 @@ fn classify(error: RedisError) -> StoreError {
         | (_, Some("LOADING" | "BUSY" | "TRYAGAIN" | "MASTERDOWN" | "READONLY")) => {
             StoreErrorKind::Unavailable
         }
-        _ if error.to_string().contains("max number of clients") => StoreErrorKind::Unavailable,
+        // Only the text tells these apart: the library drops the code of a refused SELECT.
+        _ if text.contains("Authentication required") => StoreErrorKind::Denied,
+        _ if text.contains("max number of clients") => StoreErrorKind::Unavailable,
         _ => StoreErrorKind::Invalid,
     };
-    StoreError::new(kind, error)
+    StoreError::new(kind, text)
 }
