@@ -1,1 +1,85 @@
-//! Collectives for distributed jobs.
+//! Allreduce and other collectives for the processes of a distributed job.
+//!
+//! The ranks find each other through a store, connect as a full mesh, and use shared memory
+//! within a host. A failure names the rank at fault, and the rest can go on without it.
+//!
+//! ```
+//! use allhands::{Op::Sum, blocking::Group};
+//!
+//! let mut group = Group::from_env()?; // with no launcher, a group of one
+//! let mut gradients = vec![group.rank() as f32; 1000];
+//! group.allreduce(&mut gradients, Sum)?;
+//! # Ok::<(), allhands::Error>(())
+//! ```
+//!
+//! [`Group`] is the async API, which runs on any executor, and documents every call.
+//! [`blocking::Group`] is its twin. [`testing`] runs several ranks inside a test.
+
+pub mod blocking;
+mod bootstrap;
+mod builder;
+mod collectives;
+mod control;
+mod engine;
+mod error;
+mod group;
+mod messages;
+mod net;
+#[cfg(feature = "parameter-server")]
+pub mod parameter_server;
+mod parts;
+mod reduce;
+mod roster;
+pub mod round;
+mod settings;
+mod signature;
+pub mod stragglers;
+pub mod testing;
+
+pub use allhands_rendezvous as rendezvous;
+pub use allhands_rendezvous::IntoStore;
+pub use builder::Builder;
+pub use bytemuck;
+pub use error::{Error, ErrorKind, Result};
+pub use group::{AbortHandle, Group, Pending};
+pub use half::{bf16, f16};
+pub use parts::Parts;
+pub use reduce::{Data, Element, Op};
+pub use round::{Quorum, Round};
+pub use settings::Transport;
+
+/// For this project's own tests, benchmarks and command. Nothing here is promised.
+#[doc(hidden)]
+pub mod internal {
+    pub use crate::{
+        collectives::select::{Algorithm, Tuning},
+        stragglers::recording,
+    };
+
+    /// Entry points for every parser of outside bytes.
+    pub mod fuzzing {
+        pub use crate::{
+            bootstrap::fuzz as check_in, control::fuzz as watch, net::handshake::fuzz as handshake,
+        };
+    }
+
+    /// Folds `operand` into `output` with the kernel that an allreduce would use.
+    pub fn fold<T: crate::Element + bytemuck::Pod>(
+        output: &mut [T],
+        operand: &[T],
+        op: crate::Op,
+    ) -> Option<()> {
+        let kernel = crate::reduce::kernel(crate::reduce::Scalar::of::<T>(), op)?;
+        let operands = |position| (position == 1).then(|| bytemuck::cast_slice(operand));
+        kernel.fold(bytemuck::cast_slice_mut(output), 2, &operands, 2);
+        Some(())
+    }
+}
+
+/// A hash that is the same in every process and every release: FNV-1a, with a mark after each part.
+fn fingerprint<P: AsRef<[u8]>>(parts: impl IntoIterator<Item = P>) -> u64 {
+    let mix = |hash: u64, byte: &u8| (hash ^ u64::from(*byte)).wrapping_mul(0x100_0000_01b3);
+    parts.into_iter().fold(0xcbf2_9ce4_8422_2325, |hash, part| {
+        part.as_ref().iter().chain(&[0xff]).fold(hash, mix)
+    })
+}

@@ -27,6 +27,7 @@ pub mod fuzzing;
 mod hadoop;
 #[cfg(feature = "http")]
 mod http;
+mod into_store;
 mod memory;
 mod name;
 mod open;
@@ -41,6 +42,7 @@ pub use async_trait::async_trait;
 pub use error::{StoreError, StoreErrorKind};
 #[cfg(feature = "http")]
 pub use http::server::Server;
+pub use into_store::IntoStore;
 pub use memory::MemoryStore;
 pub use open::{open, open_folder};
 pub use prefixed::Prefixed;

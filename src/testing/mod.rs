@@ -147,7 +147,7 @@ impl Rank {
     /// # Errors
     /// Those of [`Builder::join`].
     pub fn join(&self) -> Result<blocking::Group> {
-        self.builder().join(self.store())
+        self.builder().blocking().connect(self.store())
     }
 
     /// Forms the group, for the async API. See [`block_on`].

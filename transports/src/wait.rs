@@ -83,6 +83,11 @@ impl Waiter {
         self.blocking = blocking;
     }
 
+    /// For a thread that shares its core with other work.
+    pub fn forbid_spinning(&mut self) {
+        self.may_spin = false;
+    }
+
     /// Whether a park blocks the thread.
     #[inline]
     pub fn is_blocking(&self) -> bool {
@@ -92,6 +97,12 @@ impl Waiter {
     /// Makes room to park on `links` links without allocating.
     pub fn reserve(&mut self, links: usize) {
         self.subscribed.reserve(links + 2);
+    }
+
+    /// How many looks are worth taking before the first [`pause`](Self::pause).
+    #[inline]
+    pub fn brief_spins(&self) -> u32 {
+        if self.may_spin { SPINS_PER_CLOCK } else { 1 }
     }
 
     /// Spins or yields once, or returns false if it is time to park.

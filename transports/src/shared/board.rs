@@ -103,6 +103,13 @@ impl Board {
         waiter.announce(self.others.get(self.seen).copied());
     }
 
+    /// Whether that member has still not posted.
+    pub fn is_stuck(&self) -> bool {
+        self.others
+            .get(self.seen)
+            .is_some_and(|&member| self.header(member)[0].load(Acquire) != self.round)
+    }
+
     /// The members that have yet to post this round.
     pub fn missing(&self) -> impl Iterator<Item = usize> {
         let late = |&&member: &&usize| self.header(member)[0].load(Acquire) != self.round;

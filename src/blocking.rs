@@ -1,0 +1,169 @@
+//! The API for programs with no executor. It may be used inside one too, and blocks its thread.
+
+use crate::{
+    AbortHandle, Data, Element, Op, Parts, Pending, Quorum, Result,
+    bootstrap::{self, Request},
+    stragglers::Report,
+};
+use bytemuck::Pod;
+use serde::{Serialize, de::DeserializeOwned};
+use std::{
+    pin::pin,
+    task::{Context, Poll, Waker},
+    time::Duration,
+};
+
+/// The settings for forming a blocking [`Group`].
+pub type Builder = crate::Builder<Group>;
+
+/// The twin of [`allhands::Group`](crate::Group), which documents every call and its errors.
+#[derive(Debug)]
+pub struct Group(crate::Group);
+
+/// A blocking group parks its thread inside the future, so most calls end in their first poll. Only
+/// those that wait for the background thread need a waker.
+#[inline(always)]
+fn run<F: Future>(future: F) -> F::Output {
+    let mut future = pin!(future);
+    match future.as_mut().poll(&mut Context::from_waker(Waker::noop())) {
+        Poll::Ready(output) => output,
+        Poll::Pending => pollster::block_on(future),
+    }
+}
+
+macro_rules! twins {
+    ($(fn $name:ident $([$($generics:tt)*])? ($($argument:ident: $type:ty),*) -> $output:ty;)*) => {$(
+        #[doc = concat!("See the [async form](crate::Group::", stringify!($name), ").")]
+        #[inline]
+        pub fn $name $(<$($generics)*>)? (&mut self, $($argument: $type),*) -> Result<$output> {
+            run(self.0.$name($($argument),*))
+        }
+    )*};
+}
+
+impl Group {
+    /// See the [async form](crate::Group::from_env).
+    pub fn from_env() -> Result<Self> {
+        run(bootstrap::from_env(true)).map(Self)
+    }
+
+    /// Starts the settings for `rank` in a group of `size`.
+    pub fn builder(rank: usize, size: usize) -> Builder {
+        Builder::new(rank, size)
+    }
+
+    pub(crate) fn form(request: Request) -> Result<Self> {
+        run(bootstrap::form(request, true)).map(Self)
+    }
+
+    /// This process's number in the group, from 0.
+    #[inline]
+    pub fn rank(&self) -> usize {
+        self.0.rank()
+    }
+
+    /// How many ranks the group has.
+    #[inline]
+    pub fn size(&self) -> usize {
+        self.0.size()
+    }
+
+    /// See the [async form](crate::Group::local_rank).
+    pub fn local_rank(&self) -> usize {
+        self.0.local_rank()
+    }
+
+    /// How many ranks are on this rank's host.
+    pub fn local_size(&self) -> usize {
+        self.0.local_size()
+    }
+
+    /// See the [async form](crate::Group::former_ranks).
+    pub fn former_ranks(&self) -> &[Option<usize>] {
+        self.0.former_ranks()
+    }
+
+    /// See the [async form](crate::Group::within).
+    pub fn within(&mut self, limit: Duration) -> &mut Self {
+        self.0.within(limit);
+        self
+    }
+
+    /// See the [async form](crate::Group::label).
+    pub fn label(&mut self, label: &'static str) -> &mut Self {
+        self.0.label(label);
+        self
+    }
+
+    /// See the [async form](crate::Group::abort).
+    pub fn abort(&self, reason: &str) {
+        self.0.abort(reason);
+    }
+
+    /// See the [async form](crate::Group::abort_handle).
+    pub fn abort_handle(&self) -> AbortHandle {
+        self.0.abort_handle()
+    }
+
+    /// See the [async form](crate::Group::split).
+    pub fn split(&mut self, colour: u64, key: i64) -> Result<Self> {
+        run(self.0.split(colour, key)).map(Self)
+    }
+
+    /// See the [async form](crate::Group::duplicate).
+    pub fn duplicate(&mut self) -> Result<Self> {
+        run(self.0.duplicate()).map(Self)
+    }
+
+    /// See the [async form](crate::Group::close).
+    pub fn close(self) -> Result<()> {
+        run(self.0.close())
+    }
+
+    #[doc(hidden)]
+    pub fn describe_last(&self) -> String {
+        self.0.describe_last()
+    }
+
+    twins! {
+        fn allreduce[T: Element](data: &mut [T], op: Op) -> ();
+        fn allreduce_into[T: Element](input: &[T], output: &mut [T], op: Op) -> ();
+        fn allreduce_one[T: Element](value: T, op: Op) -> T;
+        fn allreduce_many[T: Element](slices: &mut [&mut [T]], op: Op) -> ();
+        fn allreduce_with[T: Pod + Send + Sync](data: &mut [T], combine: impl Fn(T, T) -> T + Send + Sync) -> ();
+        fn start_allreduce[T: Element](data: Vec<T>, op: Op) -> Pending<T>;
+        fn reduce[T: Element](data: &mut [T], op: Op, root: usize) -> ();
+        fn reduce_scatter[T: Element](input: &[T], output: &mut [T], op: Op) -> ();
+        fn reduce_scatterv[T: Element](input: &[T], output: &mut [T], counts: &[usize], op: Op) -> ();
+        fn barrier() -> ();
+        fn broadcast[T: Data](data: &mut [T], root: usize) -> ();
+        fn broadcast_value[V: Serialize + DeserializeOwned](value: Option<&V>, root: usize) -> V;
+        fn allgather[T: Data](input: &[T]) -> Vec<T>;
+        fn allgather_into[T: Data](input: &[T], output: &mut [T]) -> ();
+        fn allgather_one[T: Data](value: T) -> Vec<T>;
+        fn allgather_values[V: Serialize + DeserializeOwned](value: &V) -> Vec<V>;
+        fn allgatherv[T: Data](input: &[T]) -> Parts<T>;
+        fn allgatherv_into[T: Data](input: &[T], output: &mut [T], counts: &[usize]) -> ();
+        fn gather[T: Data](input: &[T], root: usize) -> Vec<T>;
+        fn gather_into[T: Data](input: &[T], output: &mut [T], root: usize) -> ();
+        fn gatherv[T: Data](input: &[T], root: usize) -> Parts<T>;
+        fn gatherv_into[T: Data](input: &[T], output: &mut [T], counts: &[usize], root: usize) -> ();
+        fn scatter[T: Data](input: &[T], output: &mut [T], root: usize) -> ();
+        fn scatterv[T: Data](input: &[T], output: &mut [T], counts: &[usize], root: usize) -> ();
+        fn alltoall[T: Data](input: &[T], output: &mut [T]) -> ();
+        fn alltoallv[T: Data](input: &[T], send_counts: &[usize]) -> Parts<T>;
+        fn alltoallv_into[T: Data](input: &[T], send_counts: &[usize], output: &mut [T], recv_counts: &[usize]) -> ();
+        fn send[T: Data](data: &[T], to: usize, tag: u32) -> ();
+        fn recv[T: Data](from: usize, tag: u32) -> Vec<T>;
+        fn recv_into[T: Data](buffer: &mut [T], from: usize, tag: u32) -> ();
+        fn recv_any[T: Data](tag: u32) -> (usize, Vec<T>);
+        fn send_recv[T: Data](data: &[T], to: usize, from: usize, tag: u32) -> Vec<T>;
+        fn shrink() -> ();
+        fn grow() -> usize;
+        fn grow_to(quorum: Quorum) -> usize;
+        fn agree_on_step(finished: Option<u64>) -> Option<u64>;
+        fn record_duration(label: &'static str, duration: Duration) -> ();
+        fn stragglers() -> Report;
+        fn reset_stragglers() -> ();
+    }
+}

@@ -1,0 +1,68 @@
+//! Broadcast: down a tree in blocks, so that all its levels work at once.
+//!
+//! The tree spans one rank of each host, and under each hangs a tree of that host, so a byte
+//! enters a host once.
+
+use super::{
+    select,
+    shapes::{Tree, block, blocks},
+};
+use crate::engine::{Buffer::Output, Flow, Steps};
+
+pub(crate) async fn broadcast(steps: &mut Steps<'_>, root: usize) -> Flow {
+    let (layout, all) = (steps.layout, 0..steps.output.len());
+    if layout.is_one_host() && select::broadcasts_on_board(layout, all.len()) {
+        return on_board(steps, root).await;
+    }
+    let ((home, position), (root_host, root_position)) =
+        (layout.seats[layout.all.me], layout.seats[root]);
+    let head = |host: usize| if host == root_host { root_position } else { 0 };
+    let tree = |size, root| Tree { size, root, radix: select::radix(layout, size, all.len()) };
+    let (across, within) =
+        (tree(layout.hosts.len(), root_host), tree(layout.host.size(), head(home)));
+    let (remote, local) = (
+        |host: usize| layout.hosts[host][head(host)],
+        |position: usize| layout.host.ranks[position],
+    );
+    let parent = within.parent(position).map(local).or_else(|| across.parent(home).map(remote));
+    let mut children = std::mem::take(&mut steps.engine.peers);
+    children.clear();
+    children.extend(across.children(home).filter(|_| position == head(home)).map(remote));
+    children.extend(within.children(position).map(local));
+
+    steps.engine.algorithm = if layout.is_two_level() { "two-level tree" } else { "tree" };
+    // Only a rank that passes the data on has a reason to stop between blocks.
+    let relays = parent.is_some() && !children.is_empty();
+    let size = if relays { select::piece(layout, 1) } else { all.len() };
+    for index in 0..blocks(all.len(), size) {
+        let range = block(&all, size, index);
+        if let Some(parent) = parent {
+            steps.recv(parent, Output, range.clone());
+        }
+        if relays {
+            steps.wait(steps.ticket).await?;
+        }
+        children.iter().for_each(|&child| steps.send(child, Output, range.clone()));
+    }
+    steps.engine.peers = children;
+    steps.finish().await
+}
+
+/// Within a host: the rank at position `root` posts a block while the rest copy out the one before.
+pub(super) async fn on_board(steps: &mut Steps<'_>, root: usize) -> Flow {
+    let (all, size, is_root) =
+        (0..steps.output.len(), select::post(steps.layout), steps.layout.host.me == root);
+    steps.engine.algorithm = "board";
+    for range in (0..blocks(all.len(), size)).map(|index| block(&all, size, index)) {
+        if let Some(board) = steps.engine.board.as_mut().filter(|_| is_root) {
+            board.open(range.len()).0.copy_from_slice(&steps.output[range.clone()]);
+        }
+        if steps.post(range.len())? {
+            steps.meet().await?;
+        }
+        if let Some(board) = steps.engine.board.as_mut().filter(|_| !is_root) {
+            steps.output[range.clone()].copy_from_slice(board.open(0).1.of(root, range.len()));
+        }
+    }
+    Ok(())
+}

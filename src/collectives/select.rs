@@ -1,0 +1,148 @@
+//! Which algorithm runs, and every threshold. A choice depends only on the call's signature and the
+//! layout, so all ranks make the same one.
+
+use super::Reduction;
+use crate::engine::Layout;
+use allhands_transports::shared::Board;
+
+const KIB: usize = 1 << 10;
+const MIB: usize = 1 << 20;
+
+/// The allreduce algorithms. Forcing one also picks its nearest kin in the other calls.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[allow(missing_docs)]
+pub enum Algorithm {
+    Direct,
+    Star,
+    Doubling,
+    Halving,
+    Sliced,
+}
+
+impl Algorithm {
+    /// Every one.
+    pub const ALL: [Self; 5] =
+        [Self::Direct, Self::Star, Self::Doubling, Self::Halving, Self::Sliced];
+}
+
+/// Lets tests reach every algorithm with small inputs. All ranks must force the same things.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Tuning {
+    /// Used wherever it applies.
+    pub algorithm: Option<Algorithm>,
+    /// The bytes in a block.
+    pub block: Option<usize>,
+    /// Ranks with different labels act as if on different hosts.
+    pub host: Option<u32>,
+}
+
+/// In `allreduce_many`, a slice this long is reduced where it lies. Shorter ones are packed.
+pub(super) const UNPACKED: usize = 128 * KIB;
+pub(super) const PACK: usize = 256 * KIB;
+/// Half floats are widened this many at a time.
+pub(super) const WIDENED: usize = MIB;
+/// The most that a pipeline keeps in flight, which is enough for 2 GB/s at 4 ms.
+const IN_FLIGHT: usize = 8 * MIB;
+/// The least slice that is worth an owner of its own.
+const LEAST_SLICE: usize = 16 * KIB;
+
+/// For a team of `size` that talks over links.
+#[inline]
+pub(super) fn allreduce(
+    layout: &Layout,
+    size: usize,
+    bytes: usize,
+    reduction: &Reduction<'_>,
+) -> Algorithm {
+    let partials = reduction.allows_partials();
+    match layout.tuning.algorithm {
+        Some(Algorithm::Doubling | Algorithm::Halving) if !partials => Algorithm::Sliced,
+        Some(forced) => forced,
+        None if size == 2 && bytes <= 128 * KIB => Algorithm::Direct,
+        None if layout.crowded && size <= 16 && bytes <= 128 * KIB => Algorithm::Star,
+        None if size <= 8 && bytes * (size - 1) <= 32 * KIB => Algorithm::Direct,
+        None if partials && bytes <= 16 * KIB => Algorithm::Doubling,
+        None if partials && size > 8 && bytes <= (size * 32 * KIB).min(4 * MIB) => {
+            Algorithm::Halving
+        }
+        None => Algorithm::Sliced,
+    }
+}
+
+/// Whether a host reduces on its board, and if so whether each rank owns a slice.
+#[inline]
+pub(super) fn board_allreduce(layout: &Layout, bytes: usize, width: usize) -> Option<Algorithm> {
+    let size = layout.host.size();
+    match layout.tuning.algorithm {
+        _ if width.saturating_mul(size) > Board::CAPACITY / 2 => None,
+        Some(forced) => {
+            Some(forced).filter(|it| matches!(it, Algorithm::Direct | Algorithm::Sliced))
+        }
+        None if bytes * (size - 1) <= 16 * KIB => Some(Algorithm::Direct),
+        None => Some(Algorithm::Sliced),
+    }
+}
+
+/// Whether the three phases of a two-level allreduce overlap, block by block.
+pub(super) fn pipelines_two_levels(layout: &Layout, bytes: usize) -> bool {
+    layout.tuning.algorithm.map_or(bytes > 128 * KIB, |forced| forced == Algorithm::Sliced)
+}
+
+/// How many of `size` ranks own a slice of `bytes`.
+pub(super) fn owners(layout: &Layout, size: usize, bytes: usize) -> usize {
+    if layout.tuning.algorithm.is_some() {
+        size
+    } else {
+        bytes.div_ceil(LEAST_SLICE).clamp(1, size)
+    }
+}
+
+/// The bytes that one rank sends one peer at a time, when `peers` do so at once. Finishing such a
+/// piece before starting the next keeps it in the cache.
+pub(super) fn piece(layout: &Layout, peers: usize) -> usize {
+    layout.tuning.block.unwrap_or((IN_FLIGHT / 2 / peers.max(1)).min(128 * KIB)).max(1)
+}
+
+/// How many blocks of `bytes` are sent before the first is waited for.
+pub(super) fn lag(layout: &Layout, bytes: usize) -> usize {
+    if layout.distant { (IN_FLIGHT / bytes.max(1)).clamp(2, 32) - 1 } else { 0 }
+}
+
+/// The bytes in one post on a board. Ranks that take turns on a core pay for every round.
+#[inline]
+pub(super) fn post(layout: &Layout) -> usize {
+    layout
+        .tuning
+        .block
+        .unwrap_or(if layout.crowded { 512 * KIB } else { 128 * KIB })
+        .clamp(1, Board::CAPACITY / 4)
+}
+
+/// Whether an allgather takes log n steps instead of one.
+pub(super) fn allgather_doubles(layout: &Layout, total: usize) -> bool {
+    let size = layout.all.size();
+    let small = total <= size * KIB && size > 8 || layout.crowded && size > 2 && total <= 64 * KIB;
+    layout.tuning.algorithm.map_or(small && !layout.is_one_host(), |it| {
+        matches!(it, Algorithm::Doubling | Algorithm::Halving)
+    })
+}
+
+/// Whether a broadcast within one host uses the board, where the root writes once for all.
+pub(super) fn broadcasts_on_board(layout: &Layout, bytes: usize) -> bool {
+    layout
+        .tuning
+        .algorithm
+        .map_or(bytes > 4 * KIB && layout.all.size() > 2, |forced| forced == Algorithm::Sliced)
+}
+
+/// The children of each rank in a tree of `size`. A chain sends each byte once, and a wide tree is shallow.
+pub(super) fn radix(layout: &Layout, size: usize, bytes: usize) -> usize {
+    match layout.tuning.algorithm {
+        Some(Algorithm::Direct | Algorithm::Star) => size,
+        Some(Algorithm::Doubling | Algorithm::Halving) => 2,
+        Some(Algorithm::Sliced) => 1,
+        None if bytes <= 16 * KIB || layout.crowded => 8,
+        None if bytes >= size * 256 * KIB => 1,
+        None => 2,
+    }
+}

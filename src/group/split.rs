@@ -1,0 +1,37 @@
+//! Making groups out of a group, with no store.
+
+use super::{Group, Seat};
+use crate::{Result, signature::Operation};
+use std::sync::Arc;
+
+impl Group {
+    /// Makes a new group of the ranks that give the same `colour`, numbered by `key` and then by
+    /// their rank here. Every rank must call it. A rank with no use for its group can drop it.
+    ///
+    /// Each group has its own links and its own order of calls, so calls on two groups can run at
+    /// the same time. They fail together: a failure in one poisons all that were made from the same
+    /// original.
+    pub async fn split(&mut self, colour: u64, key: i64) -> Result<Self> {
+        let (salt, mut choices) = (self.number.to_le_bytes(), vec![[0; 2]; self.size()]);
+        self.allgather_as(Operation::Split, &[[colour, key as u64]], &mut choices).await?;
+        let mut ranks: Vec<usize> =
+            (0..self.size()).filter(|&rank| choices[rank][0] == colour).collect();
+        ranks.sort_by_key(|&rank| choices[rank][1] as i64);
+        let watch = self.watch();
+        let roster = watch
+            .roster
+            .derive(&salt, ranks.iter().map(|&rank| watch.roster.members[rank].clone()).collect());
+        let seat = Seat { store: None, ..self.seat.clone() };
+        let mut group = Self::unformed(seat, Arc::new(roster), watch.family.clone())?;
+        // A verdict from before the new group joined the family has not reached it.
+        watch.share_verdict();
+        group.wire().await?;
+        group.lineage.former = ranks.into_iter().map(Some).collect();
+        Ok(group)
+    }
+
+    /// Makes a second group of the same ranks. See [`split`](Self::split).
+    pub async fn duplicate(&mut self) -> Result<Self> {
+        self.split(0, 0).await
+    }
+}

@@ -1,0 +1,31 @@
+//! Element types, operations, and the loops that combine them.
+
+mod data;
+mod element;
+mod kernels;
+mod op;
+
+pub use data::Data;
+pub(crate) use data::{Received, TypeTag};
+pub use element::Element;
+pub(crate) use element::Scalar;
+pub(crate) use kernels::{Custom, kernel, narrow, widen};
+pub use op::Op;
+
+/// Gives the operand at each position. `None` stands for the output's own contents.
+pub(crate) type Operands<'a, 'b> = &'a dyn Fn(usize) -> Option<&'b [u8]>;
+
+/// A reduction over one element type, applied to bytes so that algorithms need not be generic.
+pub(crate) trait Kernel: Sync {
+    /// The bytes in one element.
+    fn width(&self) -> usize;
+
+    /// Sets `output` to the operands at `0..count`, combined from first to last. Each is as long
+    /// as `output`, and aligned for the element type.
+    ///
+    /// A mean divides by `ranks`, so a partial result passes 1. Other operations ignore it.
+    fn fold(&self, output: &mut [u8], count: usize, operands: Operands<'_, '_>, ranks: usize);
+}
+
+#[cfg(test)]
+mod tests;

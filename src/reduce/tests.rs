@@ -1,0 +1,51 @@
+use super::*;
+use bytemuck::{cast_slice, cast_slice_mut};
+use half::bf16;
+
+fn fold<T: Element + bytemuck::Pod>(op: Op, operands: &[&[T]]) -> Vec<T> {
+    let mut output = operands[0].to_vec();
+    let operand = |position: usize| (position > 0).then(|| cast_slice(operands[position]));
+    let kernel = kernel(Scalar::of::<T>(), op).unwrap();
+    kernel.fold(cast_slice_mut(&mut output), operands.len(), &operand, operands.len());
+    output
+}
+
+#[test]
+fn zeroes_are_ordered_by_their_sign() {
+    let operands: [&[f32]; 2] = [&[0.0, -0.0, -0.0], &[-0.0, 0.0, -0.0]];
+    let signs = |op| fold(op, &operands).iter().map(|x| x.is_sign_negative()).collect::<Vec<_>>();
+    assert_eq!(signs(Op::Max), [false, false, true]);
+    assert_eq!(signs(Op::Min), [true, true, true]);
+}
+
+#[test]
+fn the_order_of_two_nans_does_not_change_the_bits() {
+    let (a, b) = ([f32::from_bits(0x7fc0_0001); 99], [f32::from_bits(0xffc0_0002); 99]);
+    for op in [Op::Sum, Op::Product, Op::Mean, Op::Max, Op::Min] {
+        let (one, other) = (fold(op, &[&a, &b]), fold(op, &[&b, &a]));
+        assert!(one[98].is_nan() && cast_slice::<_, u32>(&one) == cast_slice::<_, u32>(&other));
+    }
+}
+
+#[test]
+fn bf16_rounds_as_the_half_crate_does() {
+    let mut random = fastrand::Rng::with_seed(3);
+    let ties = (0..=u16::MAX).map(|high| u32::from(high) << 16 | 0x8000);
+    let wide: Vec<f32> =
+        ties.chain((0..100_000).map(|_| random.u32(..))).map(f32::from_bits).collect();
+    let mut rounded = vec![bf16::ZERO; wide.len()];
+    narrow(Scalar::Bf16, &wide, cast_slice_mut(&mut rounded));
+    for (wide, rounded) in wide.into_iter().zip(rounded) {
+        assert!(
+            rounded.to_bits() == bf16::from_f32(wide).to_bits()
+                || (wide.is_nan() && rounded.is_nan())
+        );
+    }
+}
+
+#[test]
+fn a_byte_that_is_no_bool_does_not_reach_the_user() {
+    let mut flags = [true; 3];
+    Received::new(&mut flags).bytes().copy_from_slice(&[1, 7, 0]);
+    assert_eq!(flags, [true, false, false]);
+}
