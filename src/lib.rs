@@ -27,6 +27,8 @@ mod messages;
 mod net;
 #[cfg(feature = "parameter-server")]
 pub mod parameter_server;
+#[cfg(test)]
+mod parsers;
 mod parts;
 mod reduce;
 mod roster;
@@ -59,7 +61,8 @@ pub mod internal {
     /// Entry points for every parser of outside bytes.
     pub mod fuzzing {
         pub use crate::{
-            bootstrap::fuzz as check_in, control::fuzz as watch, net::handshake::fuzz as handshake,
+            bootstrap::fuzz as check_in, control::fuzz as watch, messages::fuzz as messages,
+            net::handshake::fuzz as handshake,
         };
     }
 

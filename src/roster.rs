@@ -53,13 +53,6 @@ impl Member {
     pub fn process(&self) -> String {
         format!("{}, pid {}", self.host, self.pid)
     }
-
-    #[cfg(test)]
-    pub fn imaginary(pid: u32) -> Self {
-        let contact =
-            Contact { id: [pid as u8; 16], network: 0, loopback: None, addresses: Vec::new() };
-        Self { pid, ..Self::local(contact, &Settings::default()) }
-    }
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]

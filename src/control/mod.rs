@@ -20,5 +20,10 @@ pub(crate) use watch::{Family, Watch};
 
 pub use machine::fuzz;
 
+#[cfg(test)]
+mod simulation;
+#[cfg(test)]
+mod tests;
+
 /// Time since the machine was made.
 type Time = std::time::Duration;

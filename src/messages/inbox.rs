@@ -186,3 +186,20 @@ impl Inbox {
         }
     }
 }
+
+/// Reads arbitrary bytes as a sender's stream, which must not panic or hold more than has come.
+pub fn fuzz(bytes: &[u8]) {
+    let stream = Stream { links: Vec::new(), ahead: bytes.to_vec(), unread: 0..bytes.len() };
+    let (mut inbox, mut held) = (Inbox { stream, ..Inbox::default() }, 0);
+    for tag in 0..4 {
+        if let Ok(Some(letter)) = inbox.take(0, tag, &mut held)
+            && letter.missing() > 0
+        {
+            held += letter.weight();
+            inbox.put_back(letter);
+        }
+    }
+    assert!(inbox.collect(None, &mut held).is_ok());
+    assert_eq!(held, inbox.letters.iter().map(Letter::weight).sum::<usize>());
+    assert!(held <= bytes.len() * Letter::OVERHEAD / size_of::<Envelope>());
+}

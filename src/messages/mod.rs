@@ -6,6 +6,7 @@
 
 mod inbox;
 
+pub use inbox::fuzz;
 pub(crate) use inbox::{Envelope, Letter};
 
 use crate::{
