@@ -50,6 +50,10 @@ pub use reduce::{Data, Element, Op};
 pub use round::{Quorum, Round};
 pub use settings::Transport;
 
+#[cfg(doctest)]
+#[doc = include_str!("../README.md")]
+struct Readme;
+
 /// For this project's own tests, benchmarks and command. Nothing here is promised.
 #[doc(hidden)]
 pub mod internal {

@@ -1,0 +1,12 @@
+//! What ranks send each other, and their recordings. The first byte picks the parser.
+#![no_main]
+
+use allhands::internal::{fuzzing::*, recording};
+
+const PARSERS: &[fn(&[u8])] = &[handshake, check_in, watch, messages, recording::fuzz];
+
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
+    if let Some((&choice, rest)) = bytes.split_first() {
+        PARSERS[usize::from(choice) % PARSERS.len()](rest);
+    }
+});
