@@ -82,7 +82,7 @@ pub(super) fn check(tables: &[SavedTable]) -> Result<(), String> {
 }
 
 impl SavedTable {
-    /// Slices of an asynchronous table may differ. Taking the latest keeps versions from going back.
+    /// Slices of an asynchronous table may differ. With the latest, no version goes back.
     pub fn version(&self) -> u64 {
         self.slices.iter().map(|slice| slice.version).max().unwrap_or(0)
     }

@@ -166,7 +166,7 @@ impl ServerBuilder {
     ///
     /// # Errors
     /// [`Setting`](ErrorKind::Setting) for a bad setting or a checkpoint that does not exist,
-    /// [`Corrupt`](ErrorKind::Corrupt) with the name of a damaged file, [`Store`](ErrorKind::Store),
+    /// [`Corrupt`](ErrorKind::Corrupt) naming a damaged file, [`Store`](ErrorKind::Store),
     /// or [`Connect`](ErrorKind::Connect) if this server of this job is running already.
     ///
     /// # Cancel safety

@@ -150,7 +150,7 @@ impl Step<'_> {
                 add(&mut total, self.weighed(values, push.weight));
                 weight += push.weight;
             }
-            // A worker that leaves a row out has a gradient of zero for it, but no opinion of its value.
+            // A row left out of a push has a gradient of zero there, but no value to average.
             let divisor = if self.combine == Combine::WeightedMean { weight } else { self.divisor };
             if divisor > 0.0 {
                 divide(&mut total, divisor);

@@ -27,7 +27,7 @@ use crate::{Error, ErrorKind, Result};
 #[derive(Debug)]
 pub struct DenseShare(pub(super) Share);
 
-/// One thread's share of a [`SparseTable`](super::SparseTable), which behaves like a [`DenseShare`].
+/// One thread's share of a [`SparseTable`](super::SparseTable). See [`DenseShare`].
 #[derive(Debug)]
 pub struct SparseShare(pub(super) Share);
 
