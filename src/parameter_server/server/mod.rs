@@ -116,18 +116,18 @@ impl ServerBuilder {
     }
 
     /// Keeps jobs apart in one store.
-    pub fn job(self, job: &str) -> Self {
-        self.set(|settings| settings.job = job.to_owned())
+    pub fn job(self, job: impl Into<String>) -> Self {
+        self.set(|settings| settings.job = job.into())
     }
 
     /// The secret that every worker must prove.
-    pub fn secret(self, secret: &str) -> Self {
-        self.set(|settings| settings.secret = Some(Secret(secret.to_owned())))
+    pub fn secret(self, secret: impl Into<String>) -> Self {
+        self.set(|settings| settings.secret = Some(Secret(secret.into())))
     }
 
     /// An interface, address or subnet to listen on.
-    pub fn interface(self, interface: &str) -> Self {
-        self.set(|settings| settings.interface = Some(interface.to_owned()))
+    pub fn interface(self, interface: impl Into<String>) -> Self {
+        self.set(|settings| settings.interface = Some(interface.into()))
     }
 
     /// The ports to choose from.
@@ -136,8 +136,8 @@ impl ServerBuilder {
     }
 
     /// The `host` or `host:port` that workers should dial.
-    pub fn advertise(self, address: &str) -> Self {
-        self.set(|settings| settings.advertise = Some(address.to_owned()))
+    pub fn advertise(self, address: impl Into<String>) -> Self {
+        self.set(|settings| settings.advertise = Some(address.into()))
     }
 
     /// How long [`Server::finished`] waits while no worker is connected.

@@ -60,13 +60,13 @@ pub struct Pulled {
 
 impl WorkerBuilder {
     /// Keeps jobs apart in one store.
-    pub fn job(self, job: &str) -> Self {
-        self.with(|settings| Settings { job: job.to_owned(), ..settings })
+    pub fn job(self, job: impl Into<String>) -> Self {
+        self.with(|settings| Settings { job: job.into(), ..settings })
     }
 
     /// The servers' secret.
-    pub fn secret(self, secret: &str) -> Self {
-        self.with(|settings| Settings { secret: Some(Secret(secret.to_owned())), ..settings })
+    pub fn secret(self, secret: impl Into<String>) -> Self {
+        self.with(|settings| Settings { secret: Some(Secret(secret.into())), ..settings })
     }
 
     /// How long one request may take. A server that says nothing gets two seconds more.
