@@ -200,7 +200,7 @@ pub(crate) struct Tally {
 impl Tally {
     /// Adds one call, as each rank and when it arrived, in any order and from any origin. The
     /// first call of a label is left out.
-    #[cfg_attr(not(test), allow(dead_code, reason = "only the parameter server has one clock"))]
+    #[cfg(any(test, feature = "parameter-server"))]
     pub fn arrivals(&mut self, label: &str, times: impl IntoIterator<Item = (usize, Duration)>) {
         let known = self.arrivals.0.len();
         let label = self.arrivals.admit(label);
