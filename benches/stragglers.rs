@@ -67,7 +67,7 @@ fn accuracy(rank: &Rank, transport: Transport, steps: usize) -> String {
 /// The time of an 8-byte allreduce with the tally off and on, exchanges included.
 fn cost(rank: &Rank, record: bool, calls: u32) -> String {
     let join = |on: bool| {
-        rank.builder().job(&on.to_string()).stragglers(on).blocking().connect(rank.store())
+        rank.builder().job(on.to_string()).stragglers(on).blocking().connect(rank.store())
     };
     let mut groups = [false, true].map(|on| join(on).unwrap());
     // Taking turns spreads any disturbance over both.
