@@ -25,7 +25,7 @@ macro_rules! named_by {
     ($($type:ty),* => |$name:ident, $secret:pat_param| $open:expr) => {$(
         impl IntoStore for $type {
             fn into_store(self, $secret: Option<&str>) -> Result<Arc<dyn Store>, StoreError> {
-                let $name = self;
+                let $name = &self;
                 $open
             }
         }

@@ -32,7 +32,14 @@ impl Group {
         match outcome {
             Ok(()) => self.formed(),
             Err(error) => {
-                watch.endpoint.clone().run(async move { Ok(watch.linger().await) }).await?;
+                watch
+                    .endpoint
+                    .clone()
+                    .run(async move {
+                        watch.linger().await;
+                        Ok(())
+                    })
+                    .await?;
                 Err(error)
             }
         }

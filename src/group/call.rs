@@ -73,12 +73,13 @@ impl Group {
 
     /// The group's first error, which is made now if there is none yet.
     pub(super) fn poisoned(&mut self, call: &str) -> Error {
-        let waited = self.engine.idler.since.map(|since| since.elapsed()).unwrap_or_default();
+        // Before its first park a call has waited some microseconds at most.
+        let waited = self.engine.idler.since.map_or(0.0, |since| since.elapsed().as_secs_f64());
         let forked = || Error::new(ErrorKind::System, "a group does not survive a fork");
         let cause = self.watch().failure().unwrap_or_else(forked);
         self.flush_record();
         self.poison
-            .get_or_insert_with(|| cause.during(format_args!("{call} failed after {waited:.1?}")))
+            .get_or_insert_with(|| cause.during(format_args!("{call} failed after {waited:.3}s")))
             .clone()
     }
 

@@ -24,6 +24,7 @@ use crate::{
     stragglers::Recorder,
 };
 use allhands_transports::Waiter;
+use futures_util::FutureExt;
 use parking_lot::Mutex;
 use std::{
     fmt,
@@ -281,7 +282,7 @@ impl Group {
             (self.seat.node.clone(), self.poison.take().or_else(|| self.watch().failure()));
         if let Some(reception) = self.lineage.reception.take() {
             let closing = reception.close();
-            node.endpoint().run(async { Ok(closing.await) }).await?;
+            node.endpoint().run(closing.map(Ok)).await?;
         }
         drop(self);
         if let Some(node) = Arc::into_inner(node) {

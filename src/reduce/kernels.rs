@@ -7,8 +7,8 @@ use half::{bf16, f16, slice::HalfFloatSliceExt};
 use multiversion::multiversion;
 use std::marker::PhantomData;
 
-/// Elements in the accumulator that stays in the first-level cache while operands stream past.
-const TILE: usize = 1024;
+/// The bytes of a total that stay in the first-level cache while operands stream past.
+const TILE: usize = 4096;
 
 /// A type in memory, and the type in which it accumulates.
 trait Stored: Pod + Sync {
@@ -79,7 +79,7 @@ macro_rules! floats {
             #[inline(always)]
             fn combine(a: $type, b: $type) -> $type { a + b }
             #[inline(always)]
-            fn finish(sum: $type, ranks: usize) -> $type { sum / ranks as $type }
+            fn finish(sum: $type, ranks: usize) -> $type { if ranks == 1 { sum } else { sum / ranks as $type } }
         }
     )*};
 }
@@ -103,83 +103,111 @@ impl Stored for bf16 {
     }
 }
 
+/// Sets `output` to `a` combined with `b`, where no `a` means `output` itself.
+type Pair = fn(output: &mut [u8], a: Option<&[u8]>, b: &[u8], ranks: usize);
+
 #[multiversion(targets("x86_64+avx512f+avx512bw+avx512dq+avx512vl", "x86_64+avx2"))]
-fn fold<T: Stored, C: Combine<T::Wide>>(
-    output: &mut [T],
-    count: usize,
-    operands: Operands<'_, '_>,
+fn pair<T: Stored, C: Combine<T::Wide>>(
+    output: &mut [u8],
+    a: Option<&[u8]>,
+    b: &[u8],
     ranks: usize,
 ) {
-    let operand = |position| operands(position).map(cast_slice::<u8, T>);
-    if count == 2 {
-        let pair = |a: T, b: T| T::narrow(C::finish(C::combine(a.widen(), b.widen()), ranks));
-        match (operand(0), operand(1)) {
-            (Some(a), Some(b)) => {
-                output.iter_mut().zip(a).zip(b).for_each(|((to, &a), &b)| *to = pair(a, b))
-            }
-            (Some(b), None) | (None, Some(b)) => {
-                output.iter_mut().zip(b).for_each(|(to, &b)| *to = pair(*to, b))
-            }
-            (None, None) => unreachable!("the output is one operand at most"),
-        }
-        return;
-    }
-    let mut tile = [const { std::mem::MaybeUninit::<T::Wide>::uninit() }; TILE];
-    for (index, output) in output.chunks_mut(TILE).enumerate() {
-        let (start, length) = (index * TILE, output.len());
-        let part = |position| operand(position).map_or(&*output, |all| &all[start..start + length]);
-        tile.iter_mut().zip(part(0)).for_each(|(to, from)| _ = to.write(from.widen()));
-        // SAFETY: the line above wrote `length` elements. Zeroing the tile first would cost a short
-        // reduction more than all the rest.
-        #[allow(unsafe_code)]
-        let totals = unsafe { tile[..length].assume_init_mut() };
-        for position in 1..count {
-            totals
-                .iter_mut()
-                .zip(part(position))
-                .for_each(|(to, from)| *to = C::combine(*to, from.widen()));
-        }
-        output
-            .iter_mut()
-            .zip(totals)
-            .for_each(|(to, total)| *to = T::narrow(C::finish(*total, ranks)));
+    let (output, b) = (cast_slice_mut::<u8, T>(output), cast_slice::<u8, T>(b));
+    let combine = |a: T, b: T| T::narrow(C::finish(C::combine(a.widen(), b.widen()), ranks));
+    match a.map(cast_slice::<u8, T>) {
+        Some(a) => output.iter_mut().zip(a).zip(b).for_each(|((to, &a), &b)| *to = combine(a, b)),
+        None => output.iter_mut().zip(b).for_each(|(to, &b)| *to = combine(*to, b)),
     }
 }
 
-struct Plain<T, C>(PhantomData<(T, C)>);
-
-impl<T: Stored, C: Combine<T::Wide>> Kernel for Plain<T, C> {
-    fn width(&self) -> usize {
-        size_of::<T>()
-    }
-
-    fn fold(&self, output: &mut [u8], count: usize, operands: Operands<'_, '_>, ranks: usize) {
-        fold::<T, C>(cast_slice_mut(output), count, operands, ranks);
-    }
+/// Only the loop over a pair is compiled for each type and operation. Longer folds repeat it.
+struct Plain {
+    width: usize,
+    pair: Pair,
 }
 
-/// f16 has conversion instructions, which `half` applies to whole slices.
-struct ThroughF32<C>(PhantomData<C>);
-
-impl<C: Combine<f32>> Kernel for ThroughF32<C> {
-    fn width(&self) -> usize {
-        size_of::<f16>()
+impl Plain {
+    #[inline]
+    fn first_two(&self, output: &mut [u8], operands: [Option<&[u8]>; 2], ranks: usize) {
+        match operands {
+            [a, Some(b)] | [Some(b), a] => (self.pair)(output, a, b, ranks),
+            [None, None] => unreachable!("the output is one operand at most"),
+        }
     }
 
-    fn fold(&self, output: &mut [u8], count: usize, operands: Operands<'_, '_>, ranks: usize) {
-        let [mut totals, mut next] = [[0.0; TILE / 2]; 2];
-        for (index, output) in output.chunks_mut(TILE).enumerate() {
-            let (start, length) = (index * TILE, output.len());
-            let (totals, next) = (&mut totals[..length / 2], &mut next[..length / 2]);
-            let part =
-                |position| operands(position).map_or(&*output, |all| &all[start..start + length]);
-            widen(Scalar::F16, part(0), totals);
-            for position in 1..count {
-                widen(Scalar::F16, part(position), next);
+    /// Accumulates in the output, one tile of `WORDS` at a time. The output's own contents may be
+    /// needed later in the order, so they are put aside.
+    fn many<const WORDS: usize>(
+        &self,
+        output: &mut [u8],
+        count: usize,
+        operands: Operands<'_, '_>,
+        ranks: usize,
+    ) {
+        let (mut aside, needed_later) =
+            ([0_u64; WORDS], (2..count).any(|at| operands(at).is_none()));
+        for (index, output) in output.chunks_mut(8 * WORDS).enumerate() {
+            let range = index * 8 * WORDS..index * 8 * WORDS + output.len();
+            let part = |position| operands(position).map(|all| &all[range.clone()]);
+            let aside = &mut cast_slice_mut(&mut aside)[..output.len()];
+            if needed_later {
+                aside.copy_from_slice(output);
+            }
+            self.first_two(output, [part(0), part(1)], 1);
+            for position in 2..count {
                 let ranks = if position + 1 == count { ranks } else { 1 };
-                fold::<f32, C>(totals, 2, &|which| (which == 1).then(|| cast_slice(next)), ranks);
+                (self.pair)(output, None, part(position).unwrap_or(aside), ranks);
             }
-            narrow(Scalar::F16, totals, output);
+        }
+    }
+}
+
+impl Kernel for Plain {
+    fn width(&self) -> usize {
+        self.width
+    }
+
+    fn fold(&self, output: &mut [u8], count: usize, operands: Operands<'_, '_>, ranks: usize) {
+        match count {
+            1 => operands(0).into_iter().for_each(|only| output.copy_from_slice(only)),
+            2 => self.first_two(output, [operands(0), operands(1)], ranks),
+            // Zeroing a whole tile would cost a short fold more than all the rest.
+            _ if output.len() <= 128 => self.many::<16>(output, count, operands, ranks),
+            _ => self.many::<{ TILE / 8 }>(output, count, operands, ranks),
+        }
+    }
+}
+
+/// Widens each operand, accumulates in f32, and rounds once.
+struct Half {
+    half: Scalar,
+    wide: Pair,
+    /// For two operands, if a loop that does all three steps at once is faster.
+    fused: Option<Plain>,
+}
+
+impl Kernel for Half {
+    fn width(&self) -> usize {
+        self.half.width()
+    }
+
+    fn fold(&self, output: &mut [u8], count: usize, operands: Operands<'_, '_>, ranks: usize) {
+        if let Some(fused) = self.fused.as_ref().filter(|_| count == 2) {
+            return fused.fold(output, count, operands, ranks);
+        }
+        let [mut totals, mut next] = [[0.0; TILE / 4]; 2];
+        for (index, output) in output.chunks_mut(TILE / 2).enumerate() {
+            let range = index * TILE / 2..index * TILE / 2 + output.len();
+            let (totals, next) = (&mut totals[..range.len() / 2], &mut next[..range.len() / 2]);
+            let part = |position| operands(position).map_or(&*output, |all| &all[range.clone()]);
+            widen(self.half, part(0), totals);
+            for position in 1..count {
+                widen(self.half, part(position), next);
+                let ranks = if position + 1 == count { ranks } else { 1 };
+                (self.wide)(cast_slice_mut(totals), None, cast_slice(next), ranks);
+            }
+            narrow(self.half, totals, output);
         }
     }
 }
@@ -229,37 +257,43 @@ impl<T: Pod, F: Fn(T, T) -> T + Sync> Kernel for Custom<T, F> {
 
 /// The kernel for a type and an operation, unless the pair makes no sense.
 pub(crate) fn kernel(scalar: Scalar, op: Op) -> Option<&'static dyn Kernel> {
+    macro_rules! plain {
+        ($type:ty, $op:ty) => {
+            Plain { width: size_of::<$type>(), pair: pair::<$type, $op> }
+        };
+    }
+    macro_rules! half {
+        (f16, $op:ty) => {
+            Half { half: Scalar::F16, wide: pair::<f32, $op>, fused: None }
+        };
+        (bf16, $op:ty) => {
+            Half { half: Scalar::Bf16, wide: pair::<f32, $op>, fused: Some(plain!(bf16, $op)) }
+        };
+    }
     macro_rules! pick {
-        ($($op:ident $kernel:expr),*) => {
-            match op { $(Op::$op => Some(&$kernel),)* _ => None }
+        ($make:ident: $($op:ident $type:tt),*) => {
+            match op {
+                $(Op::$op => Some(const { &$make!($type, $op) }),)*
+                _ => None,
+            }
         };
     }
     // Only the order of integers depends on their sign, and bitwise work not even on their width.
     macro_rules! integer {
-        ($type:ty, $bits:ty) => {
-            pick!(Sum plain!($bits, Sum), Product plain!($bits, Product), Max plain!($type, Max), Min plain!($type, Min),
-                And plain!(u8, And), Or plain!(u8, Or), Xor plain!(u8, Xor))
+        ($type:tt, $bits:tt) => {
+            pick!(plain: Sum $bits, Product $bits, Max $type, Min $type, And u8, Or u8, Xor u8)
         };
     }
     macro_rules! float {
-        ($type:ty) => {
-            pick!(Sum plain!($type, Sum), Product plain!($type, Product), Mean plain!($type, Mean),
-                Max plain!($type, Max), Min plain!($type, Min))
-        };
-    }
-    macro_rules! plain {
-        ($type:ty, $op:ty) => {
-            Plain::<$type, $op>(PhantomData)
+        ($make:ident $type:tt) => {
+            pick!($make: Sum $type, Product $type, Mean $type, Max $type, Min $type)
         };
     }
     match scalar {
-        Scalar::F32 => float!(f32),
-        Scalar::F64 => float!(f64),
-        Scalar::Bf16 => float!(bf16),
-        Scalar::F16 => {
-            pick!(Sum ThroughF32::<Sum>(PhantomData), Product ThroughF32::<Product>(PhantomData),
-            Mean ThroughF32::<Mean>(PhantomData), Max ThroughF32::<Max>(PhantomData), Min ThroughF32::<Min>(PhantomData))
-        }
+        Scalar::F32 => float!(plain f32),
+        Scalar::F64 => float!(plain f64),
+        Scalar::Bf16 => float!(half bf16),
+        Scalar::F16 => float!(half f16),
         Scalar::U8 => integer!(u8, u8),
         Scalar::U16 => integer!(u16, u16),
         Scalar::U32 => integer!(u32, u32),
@@ -270,8 +304,6 @@ pub(crate) fn kernel(scalar: Scalar, op: Op) -> Option<&'static dyn Kernel> {
         Scalar::I64 => integer!(i64, u64),
         Scalar::Usize => kernel(if usize::BITS == 64 { Scalar::U64 } else { Scalar::U32 }, op),
         Scalar::Isize => kernel(if usize::BITS == 64 { Scalar::I64 } else { Scalar::I32 }, op),
-        Scalar::Bool => {
-            pick!(And plain!(u8, And), Min plain!(u8, And), Or plain!(u8, Or), Max plain!(u8, Or), Xor plain!(u8, Xor))
-        }
+        Scalar::Bool => pick!(plain: And u8, Or u8, Xor u8, Max u8, Min u8),
     }
 }
