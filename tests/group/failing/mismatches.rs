@@ -1,0 +1,96 @@
+//! Ranks that disagree about the call.
+
+use crate::harness::{Member, assert_says, assert_verdict, failure, processes};
+use allhands::{ErrorKind::Mismatch, Op, Result};
+
+const ODD: usize = 2;
+
+/// Each case runs in a new group of four, in which the closure is told whether it is the odd one.
+fn assert_mismatch(words: &[&str], call: impl Fn(&mut Member, bool) -> Result<()> + Sync) {
+    processes(4, &[], |rank| {
+        let result = call(&mut Member::of(&rank), rank.rank() == ODD);
+        assert_says(&assert_verdict(result, Mismatch, &[ODD]), words);
+    });
+}
+
+#[test]
+fn different_lengths_fail_everywhere_and_show_both() {
+    processes(4, &[], |rank| {
+        // Every threshold between algorithms lies between two of these.
+        let powers = (1..=20).map(|power| (1 << power, (1 << power) + 1));
+        let pairs = [(409_600, 409_598), (0, 1), (1, 0), (3, 500_000), (500_000, 3)];
+        for (case, (usual, odd)) in pairs.into_iter().chain(powers).enumerate() {
+            let (mut group, culprit) = (Member::of(&rank), case % 4);
+            let mut values = vec![1f32; if rank.rank() == culprit { odd } else { usual }];
+            let result = call!(group.allreduce(&mut values, Op::Sum));
+            let text = assert_verdict(result, Mismatch, &[culprit]).to_string().replace(',', "");
+            assert!(text.contains(&usual.to_string()) && text.contains(&odd.to_string()), "{text}");
+        }
+    });
+}
+
+#[test]
+fn different_types_of_equal_size_show_both() {
+    assert_mismatch(&["i32", "f32"], |group, odd| match odd {
+        true => call!(group.allreduce(&mut [1i32; 8], Op::Sum)),
+        false => call!(group.allreduce(&mut [1f32; 8], Op::Sum)),
+    });
+}
+
+#[test]
+fn different_operations_show_both() {
+    assert_mismatch(&["sum", "max"], |group, odd| {
+        call!(group.allreduce(&mut [1u64; 8], if odd { Op::Max } else { Op::Sum }))
+    });
+}
+
+#[test]
+fn different_calls_show_both() {
+    assert_mismatch(&["allreduce", "barrier"], |group, odd| match odd {
+        true => call!(group.barrier()),
+        false => call!(group.allreduce(&mut [1u64; 8], Op::Sum)),
+    });
+}
+
+#[test]
+fn different_roots_show_by_the_next_call() {
+    for (odd_root, length) in [(1, 8), (ODD, 8), (3, 1 << 20)] {
+        assert_mismatch(&["broadcast", "root"], |group, odd| {
+            let root = if odd { odd_root } else { 0 };
+            let mut values = vec![group.place().0; length];
+            call!(group.broadcast(&mut values, root))?;
+            assert!(!odd || root == ODD, "took data from a call that disagrees");
+            assert!(values.iter().all(|&value| value == root));
+            call!(group.barrier())
+        });
+    }
+}
+
+#[test]
+fn different_counts_with_the_same_total_are_a_mismatch() {
+    assert_mismatch(&["allgatherv"], |group, odd| {
+        let counts = if odd { [1, 3, 2, 2] } else { [2; 4] };
+        call!(group.allgatherv_into(&[1u8; 2], &mut [0; 8], &counts))
+    });
+}
+
+#[test]
+fn counts_that_two_ranks_disagree_on_never_pass_as_data() {
+    processes(3, &[], |rank| {
+        let mut group = Member::of(&rank);
+        let incoming = if rank.rank() == 1 { [3, 2, 1] } else { [2; 3] };
+        let first = call!(group.alltoallv_into(&[1u8; 6], &[2; 3], &mut [0; 6], &incoming));
+        assert!(first.is_err() || rank.rank() != 1);
+        let error = failure(first.and_then(|()| call!(group.barrier())));
+        assert!(error.kind() == Mismatch && error.culprits().contains(&1), "{error}");
+    });
+}
+
+#[test]
+fn a_tie_blames_everyone() {
+    processes(4, &[], |rank| {
+        let mut group = Member::of(&rank);
+        let result = call!(group.allreduce(&mut vec![0u8; 1 + rank.rank() / 2], Op::Sum));
+        assert_verdict(result, Mismatch, &[0, 1, 2, 3]);
+    });
+}

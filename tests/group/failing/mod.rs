@@ -1,0 +1,5 @@
+//! Faults in real processes, on both transports: who is named, and for what.
+
+mod cancelling;
+mod dying;
+mod mismatches;

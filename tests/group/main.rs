@@ -1,0 +1,21 @@
+//! Whole groups, seen from outside: results, forming, failing and regrouping.
+#![cfg(target_os = "linux")]
+
+#[macro_use]
+mod harness;
+#[path = "../support/mod.rs"]
+mod support;
+
+mod elastic;
+mod examples;
+mod failing;
+mod forming;
+mod guest;
+mod messages;
+mod namespaces;
+mod overlap;
+mod resources;
+mod split;
+mod strangers;
+mod testing;
+mod values;
