@@ -1,0 +1,104 @@
+//! One rank's process, with whatever it starts in turn.
+
+use super::{Failure, Options, output::Relay, signals};
+use rustix::process::{Pid, Signal, kill_process_group};
+use std::io::{self, IsTerminal};
+use std::os::unix::process::ExitStatusExt;
+use std::process::{ExitStatus, Stdio};
+use std::{ffi::OsString, time::Duration};
+use tokio::process::{Child, Command};
+
+/// How long the children of a rank that has exited, such as a `tee`, have to finish their output.
+const LINGER: Duration = Duration::from_secs(1);
+
+/// Who a process is.
+#[derive(Clone, Copy)]
+pub struct Identity {
+    pub rank: usize,
+    /// 0 for a rank that was there from the start, k for this node's k-th replacement.
+    pub replacement: usize,
+    /// The process leads a group of its own, so that one signal reaches its children too.
+    pub group: Pid,
+}
+
+pub struct Process {
+    pub identity: Identity,
+    child: Child,
+    relays: [Relay; 2],
+}
+
+impl Process {
+    pub fn start(
+        options: &Options,
+        environment: &[(&str, OsString)],
+        rank: usize,
+        replacement: usize,
+    ) -> io::Result<Self> {
+        let prefix = match replacement {
+            _ if options.no_prefix => String::new(),
+            0 => format!("[{rank}] "),
+            _ => format!("[{rank}+{replacement}] "),
+        };
+        let (out, stdout) = Relay::start(&prefix, io::stdout())?;
+        let (err, stderr) = Relay::start(&prefix, io::stderr())?;
+        // Outside the terminal's foreground group, reading from it would stop the rank.
+        let reads = rank == 0 && replacement == 0 && !io::stdin().is_terminal();
+        let child = Command::new(&options.command[0])
+            .args(&options.command[1..])
+            .envs(environment.iter().cloned())
+            .env("ALLHANDS_RANK", rank.to_string())
+            .envs((replacement > 0).then_some(("ALLHANDS_JOIN", "1")))
+            .stdin(if reads { Stdio::inherit() } else { Stdio::null() })
+            .stdout(stdout)
+            .stderr(stderr)
+            .process_group(0)
+            .spawn()?;
+        let group = child.id().and_then(|id| Pid::from_raw(id as i32));
+        let group = group.ok_or_else(|| io::Error::other("the process has no id"))?;
+        Ok(Self { identity: Identity { rank, replacement, group }, child, relays: [out, err] })
+    }
+
+    pub async fn exited(mut self) -> (Self, io::Result<ExitStatus>) {
+        let status = self.child.wait().await;
+        (self, status)
+    }
+
+    /// After the exit: kills what the rank left running, and passes on the last of its output.
+    pub async fn clear_up(mut self) -> Identity {
+        let _ = tokio::time::timeout(LINGER, self.drained()).await;
+        self.identity.signal(Signal::KILL);
+        self.relays.iter().for_each(Relay::cut_off);
+        self.drained().await;
+        self.identity
+    }
+
+    async fn drained(&mut self) {
+        for relay in &mut self.relays {
+            relay.drained().await;
+        }
+    }
+}
+
+impl Identity {
+    pub fn signal(&self, signal: Signal) {
+        // The group may have ended since we last looked.
+        let _ = kill_process_group(self.group, signal);
+    }
+
+    /// What went wrong, if this status is not success.
+    pub fn failure(&self, status: &io::Result<ExitStatus>) -> Option<Failure> {
+        let (what, status) = match status {
+            Ok(status) => match (status.code(), status.signal()) {
+                (Some(0), _) => return None,
+                (Some(code), _) => (format!("exited with status {code}"), code as u8),
+                (None, signal) => (format!("died of {status}"), signal.map_or(1, signals::status)),
+            },
+            Err(error) => (format!("was lost: {error}"), 1),
+        };
+        let role = if self.replacement > 0 { "the replacement for rank" } else { "rank" };
+        let (host, pid) = (rustix::system::uname(), self.group.as_raw_nonzero());
+        let host = host.nodename().to_string_lossy();
+        let what = what.replace("signal: ", "signal ");
+        Some(Failure { text: format!("{role} {} ({host}, pid {pid}) {what}", self.rank), status })
+    }
+}
