@@ -12,7 +12,9 @@ const BYTES: [usize; 6] = [8, 1 << 10, 64 << 10, 1 << 20, 16 << 20, 128 << 20];
 
 fn main() {
     for (name, transport) in [("tcp", Transport::Tcp), ("shared memory", Transport::Auto)] {
-        let join = |rank: Rank| rank.builder().transport(transport).join(rank.store()).unwrap();
+        let join = |rank: Rank| {
+            rank.builder().transport(transport).blocking().connect(rank.store()).unwrap()
+        };
         Ranks::new(2).deadline(Duration::from_secs(3600)).supervise(
             |rank| follow(&mut join(rank)),
             |launcher| {

@@ -43,7 +43,7 @@ fn main() {
 }
 
 fn survive(rank: Rank) {
-    let mut group = rank.join().unwrap();
+    let mut group = rank.connect_blocking().unwrap();
     println!("ready");
     while group.allreduce(&mut [0f32; 1024], Op::Sum).is_ok() {}
     group.shrink().unwrap();

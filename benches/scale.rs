@@ -39,8 +39,10 @@ fn main() {
         for &size in &options.ranks {
             report(transport, size, start_up);
         }
-        report(transport, options.idle_ranks, |rank| idle(&mut rank.join()?, options.idle_for));
-        report(transport, 2, |rank| wait(&mut rank.join()?));
+        report(transport, options.idle_ranks, |rank| {
+            idle(&mut rank.connect_blocking()?, options.idle_for)
+        });
+        report(transport, 2, |rank| wait(&mut rank.connect_blocking()?));
     }
 }
 
@@ -70,7 +72,7 @@ fn report(transport: &str, size: usize, measure: impl FnOnce(&Rank) -> Result<St
 fn start_up(rank: &Rank) -> Result<String> {
     let held = || [support::descriptors("self").len(), memory("/proc/self/smaps_rollup", "Pss")];
     let (before, began) = (held(), now());
-    let mut group = rank.join()?;
+    let mut group = rank.connect_blocking()?;
     let took = group.allreduce_one(now(), Max)? - group.allreduce_one(began, Min)?;
 
     let mut values = vec![1u32; 1 << 18];

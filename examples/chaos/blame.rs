@@ -88,7 +88,7 @@ impl Trial {
         if self.fault == Fault::Stop {
             builder = builder.liveness_timeout(self.liveness);
         }
-        let mut group = builder.join(rank.store()).unwrap();
+        let mut group = builder.blocking().connect(rank.store()).unwrap();
         println!("ready");
         let guilty = |fault| self.fault == fault && rank.rank() == self.victim;
         if guilty(Fault::Abort) {

@@ -47,7 +47,7 @@ impl Group {
     ///
     /// ```
     /// allhands::testing::Ranks::new(2).threads(|rank| {
-    ///     let mut group = rank.join().unwrap();
+    ///     let mut group = rank.connect_blocking().unwrap();
     ///     let pending = group.start_allreduce(vec![1.0_f32; 1000], allhands::Op::Sum).unwrap();
     ///     // Compute the next layer's gradients here.
     ///     assert_eq!(pending.wait().unwrap()[0], 2.0);

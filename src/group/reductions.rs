@@ -72,7 +72,7 @@ impl Group {
     /// use allhands::{Op::Sum, testing::Ranks};
     ///
     /// Ranks::new(3).threads(|rank| {
-    ///     let mut group = rank.join().unwrap();
+    ///     let mut group = rank.connect_blocking().unwrap();
     ///     let mut counts = [1, group.rank() as u32];
     ///     group.allreduce(&mut counts, Sum).unwrap();
     ///     assert_eq!(counts, [3, 3]);
@@ -149,7 +149,7 @@ impl Group {
     /// struct Split { gain: f32, feature: u32 }
     ///
     /// allhands::testing::Ranks::new(3).threads(|rank| {
-    ///     let mut group = rank.join().unwrap();
+    ///     let mut group = rank.connect_blocking().unwrap();
     ///     let mut best = [Split { gain: [0.2, 0.9, 0.4][group.rank()], feature: group.rank() as u32 }];
     ///     group.allreduce_with(&mut best, |a, b| if b.gain > a.gain { b } else { a }).unwrap();
     ///     assert_eq!(best[0].feature, 1);

@@ -6,7 +6,7 @@
 //! use allhands::{Op::Sum, testing::Ranks};
 //!
 //! let sums = Ranks::new(3).threads(|rank| {
-//!     let mut group = rank.join().unwrap();
+//!     let mut group = rank.connect_blocking().unwrap();
 //!     group.allreduce_one(rank.rank() as u32, Sum).unwrap()
 //! });
 //! assert_eq!(sums, [3, 3, 3]);
@@ -130,7 +130,7 @@ impl Rank {
         &self.folder
     }
 
-    /// The job's store, to be given to [`Builder::connect`] or [`Builder::join`].
+    /// The job's store, to be given to [`Builder::connect`].
     pub fn store(&self) -> String {
         self.folder.join("store").to_string_lossy().into_owned()
     }
@@ -145,8 +145,8 @@ impl Rank {
     /// Forms the group, for the blocking API.
     ///
     /// # Errors
-    /// Those of [`Builder::join`].
-    pub fn join(&self) -> Result<blocking::Group> {
+    /// Those of [`Builder::connect`].
+    pub fn connect_blocking(&self) -> Result<blocking::Group> {
         self.builder().blocking().connect(self.store())
     }
 

@@ -62,7 +62,7 @@ fn shrinking_works_when_the_store_died_with_rank_0() {
         });
         meet(&rank, "serving");
         let url = std::fs::read_to_string(&note).unwrap();
-        let mut group = Member::from(rank.builder().join(url).unwrap());
+        let mut group = Member::from(rank.builder().blocking().connect(url).unwrap());
         lose(&mut group, &rank, &[0]);
         call!(group.shrink()).unwrap();
         assert_members(&mut group, &rank, &[1, 2, 3]);

@@ -24,7 +24,7 @@ fn kmeans_finds_the_same_clusters_with_any_number_of_ranks() {
             // Both starting rows lie in the first cluster, whose centre ends at (1, 0).
             let text = "x,y\n0,0\n2,0\n10,1\n10,3\n10,5\n";
             let rows = kmeans::read_rows(text.as_bytes(), None).unwrap();
-            kmeans::cluster(&mut rank.join().unwrap(), &rows, 2).unwrap()
+            kmeans::cluster(&mut rank.connect_blocking().unwrap(), &rows, 2).unwrap()
         });
         assert_eq!(results, vec![(vec![2, 3], 1.0 + 1.0 + 4.0 + 4.0); size]);
     }
@@ -68,8 +68,11 @@ fn the_global_auc_is_36_of_49() {
     for size in 1..=3 {
         Ranks::new(size).threads(move |rank| {
             let (mut positives, mut negatives) = global_auc::histograms(rank.rank(), size);
-            let auc =
-                global_auc::global_auc(&mut rank.join().unwrap(), &mut positives, &mut negatives);
+            let auc = global_auc::global_auc(
+                &mut rank.connect_blocking().unwrap(),
+                &mut positives,
+                &mut negatives,
+            );
             assert_eq!(auc.unwrap(), (36.0, 49.0));
         });
     }
@@ -98,8 +101,8 @@ fn the_elastic_job_reaches_the_undisturbed_answer_while_every_founder_is_replace
         );
     };
     supervise(3, body, |launcher| {
-        let alone =
-            Ranks::new(1).threads(|rank| elastic::run(&mut rank.join().unwrap(), STEPS, drop));
+        let alone = Ranks::new(1)
+            .threads(|rank| elastic::run(&mut rank.connect_blocking().unwrap(), STEPS, drop));
         let mut founders = launcher.start_all();
         let replace = |rank: usize| {
             assert!(!founders[rank].wait().success());

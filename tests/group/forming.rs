@@ -113,7 +113,7 @@ fn misnumbered(claims: &'static [(usize, usize)]) -> Vec<allhands::Error> {
             meet_others(&rank);
         }
         let builder = Group::builder(claimed, size).interface("lo").connect_timeout(SHORT_WAIT);
-        failure(builder.join(rank.store()))
+        failure(builder.blocking().connect(rank.store()))
     })
 }
 
@@ -151,7 +151,9 @@ fn sizes_that_disagree_are_both_shown() {
 #[test]
 fn a_rank_outside_the_group_is_refused() {
     for (rank, size) in [(4, 4), (0, 0), (usize::MAX, 2), (0, usize::MAX)] {
-        let error = failure(Group::builder(rank, size).interface("lo").join(MemoryStore::new()));
+        let error = failure(
+            Group::builder(rank, size).interface("lo").blocking().connect(MemoryStore::new()),
+        );
         assert_eq!(error.kind(), ErrorKind::Setting);
         assert_says(&error, &[&rank.max(size).to_string()]);
     }
@@ -167,14 +169,15 @@ fn those_who_came_are_told_who_is_missing() {
 
 #[test]
 fn an_unknown_interface_is_answered_with_those_that_exist() {
-    let error = failure(Group::builder(0, 2).interface("nosuch0").join(MemoryStore::new()));
+    let error =
+        failure(Group::builder(0, 2).interface("nosuch0").blocking().connect(MemoryStore::new()));
     assert_says(&error, &["nosuch0", "lo"]);
 }
 
 #[test]
 fn a_group_on_loopback_listens_nowhere_else() {
     processes(2, &[], |rank| {
-        let _group = rank.join().unwrap();
+        let _group = rank.connect_blocking().unwrap();
         assert!(matches!(listeners()[..], [(address, _)] if address.is_loopback()));
         meet(&rank, "looked");
     });
@@ -186,7 +189,7 @@ fn four_ports_do_for_four_ranks_again_and_again() {
     Ranks::new(4).threads(move |rank| {
         for round in 0..3 {
             let builder = rank.builder().ports(ports.clone()).transport(Transport::Tcp);
-            let mut group = builder.join(rank.store()).unwrap();
+            let mut group = builder.blocking().connect(rank.store()).unwrap();
             assert_eq!(group.allreduce_one(1, Op::Sum).unwrap(), 4);
             group.close().unwrap();
             meet(&rank, &round.to_string());
@@ -200,7 +203,7 @@ fn three_ports_for_four_ranks_is_a_clear_error() {
     let range = format!("{}-{}", ports.start(), ports.end());
     let errors = Ranks::new(4).threads(move |rank| {
         let builder = rank.builder().ports(ports.clone()).connect_timeout(SHORT_WAIT);
-        failure(builder.join(rank.store())).to_string()
+        failure(builder.blocking().connect(rank.store())).to_string()
     });
     assert!(errors.iter().any(|text| text.contains(&range) && text.contains("ALLHANDS_PORTS")));
 }
@@ -243,7 +246,8 @@ fn sixteen_jobs_share_a_store_fifty_times_over() {
         let job = rank.rank() / 2;
         for round in 0..50 {
             let builder = Group::builder(rank.rank() % 2, 2).interface("lo");
-            let mut group = builder.job(&format!("job {job}/..")).join(rank.store()).unwrap();
+            let mut group =
+                builder.job(&format!("job {job}/..")).blocking().connect(rank.store()).unwrap();
             assert_eq!(group.allgather_one([job, round]).unwrap(), [[job, round]; 2]);
         }
     });
@@ -254,7 +258,7 @@ fn a_group_removes_its_own_keys_and_no_others() {
     Ranks::new(3).threads(|rank| {
         let store = Path::new(&rank.store()).to_owned();
         fs::write(store.join("theirs"), "kept").unwrap();
-        rank.join().unwrap().close().unwrap();
+        rank.connect_blocking().unwrap().close().unwrap();
         meet(&rank, "closed");
         assert_eq!(files(&store), ["theirs"]);
     });
@@ -265,7 +269,8 @@ fn too_few_descriptors_is_an_early_error_with_the_numbers() {
     Ranks::new(1).processes(|rank| {
         let limit = rustix::process::Rlimit { current: Some(61), maximum: Some(61) };
         rustix::process::setrlimit(rustix::process::Resource::Nofile, limit).unwrap();
-        let error = failure(Group::builder(0, 160).interface("lo").join(rank.store()));
+        let error =
+            failure(Group::builder(0, 160).interface("lo").blocking().connect(rank.store()));
         assert_says(&error, &["61", "ulimit"]);
     });
 }
@@ -287,7 +292,7 @@ fn each_of_256_ranks_reads_the_store_at_most_three_times() {
             await_record(&rank);
         }
         let store = Watched::open(&rank.store(), Duration::ZERO);
-        Member::from(rank.builder().join(store.clone()).unwrap()).assert_works();
+        Member::from(rank.builder().blocking().connect(store.clone()).unwrap()).assert_works();
         let reads = store.reads.load(SeqCst);
         assert!(reads <= 3 && (reads > 0 || rank.rank() == 0), "{reads} reads");
     });
@@ -304,7 +309,8 @@ mod over_http {
         let url = server.url();
         Ranks::new(3).threads(move |rank| {
             let builder = rank.builder().interface(["127.0.0.1", "::1"][rank.rank() % 2]);
-            Member::from(builder.transport(Transport::Tcp).join(&*url).unwrap()).assert_works();
+            Member::from(builder.transport(Transport::Tcp).blocking().connect(&*url).unwrap())
+                .assert_works();
         });
     }
 
@@ -321,7 +327,7 @@ mod over_http {
             await_cue(&rank, "serving");
             let url = fs::read_to_string(&note).unwrap();
             let store = Watched::open(&url, MOMENT * rank.rank() as u32);
-            let _group = rank.builder().join(store).unwrap();
+            let _group = rank.builder().blocking().connect(store).unwrap();
             std::process::exit(0);
         });
     }

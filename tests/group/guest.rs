@@ -24,7 +24,7 @@ fn no_signal_handler_is_installed_and_our_threads_take_no_signals() {
         let dispositions =
             || ["SigCgt", "SigIgn", "SigBlk"].map(|name| field("/proc/thread-self/status", name));
         let (before, threads_before) = (dispositions(), support::threads());
-        let mut group = rank.join().unwrap();
+        let mut group = rank.connect_blocking().unwrap();
         group.start_allreduce(vec![1], Op::Sum).unwrap().wait().unwrap();
         assert_eq!(dispositions(), before);
 
@@ -125,7 +125,7 @@ fn child_processes_inherit_no_descriptors() {
 #[test]
 fn a_forked_child_that_drops_its_copy_of_the_group_does_no_harm() {
     processes(2, &[], |rank| {
-        let mut group = Member::from(rank.join().unwrap());
+        let mut group = Member::from(rank.connect_blocking().unwrap());
         group.assert_works();
         // SAFETY: the child only drops the group, as a data loader's worker would, and exits.
         unsafe {
@@ -191,8 +191,9 @@ fn nothing_is_printed_even_on_failure() {
 
 #[test]
 fn the_blocking_api_works_inside_a_runtime() {
-    Ranks::new(2)
-        .threads(|rank| drive(async { Member::from(rank.join().unwrap()).assert_works() }));
+    Ranks::new(2).threads(|rank| {
+        drive(async { Member::from(rank.connect_blocking().unwrap()).assert_works() })
+    });
 }
 
 #[test]

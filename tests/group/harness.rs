@@ -81,7 +81,7 @@ impl Member {
     pub fn new(api: Api, builder: Builder, rank: &Rank) -> Self {
         match api {
             Api::Async => drive(builder.connect(rank.store())).unwrap().into(),
-            Api::Blocking => builder.join(rank.store()).unwrap().into(),
+            Api::Blocking => builder.blocking().connect(rank.store()).unwrap().into(),
         }
     }
 

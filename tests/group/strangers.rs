@@ -73,7 +73,12 @@ fn noise_at_a_listener_is_dropped_and_holds_nobody_up() {
 fn a_restarted_worker_stays_out_of_the_running_job() {
     let body = |rank: Rank| {
         if env::var_os("RESTARTED").is_some() {
-            failure(rank.builder().connect_timeout(Duration::from_secs(1)).join(rank.store()));
+            failure(
+                rank.builder()
+                    .connect_timeout(Duration::from_secs(1))
+                    .blocking()
+                    .connect(rank.store()),
+            );
             return;
         }
         let mut group = Member::of(&rank);
@@ -97,8 +102,9 @@ fn only_ranks_that_know_the_secret_get_in() {
     Ranks::new(2).threads(|rank| {
         if rank.rank() == 1 {
             for guess in [rank.builder().secret("wrong pony"), rank.builder()] {
-                let error =
-                    failure(guess.connect_timeout(Duration::from_secs(2)).join(rank.store()));
+                let error = failure(
+                    guess.connect_timeout(Duration::from_secs(2)).blocking().connect(rank.store()),
+                );
                 assert_says(&error, &["ALLHANDS_SECRET"]);
                 assert!(!format!("{error} {error:?}").contains("pony"));
             }
@@ -116,7 +122,7 @@ fn a_rank_with_a_secret_does_not_join_a_rank_0_without_one() {
     let errors = Ranks::new(2).threads(|rank| {
         let builder = rank.builder().connect_timeout(Duration::from_secs(2));
         let builder = if rank.rank() == 1 { builder.secret("correct horse") } else { builder };
-        failure(builder.join(rank.store()))
+        failure(builder.blocking().connect(rank.store()))
     });
     assert_says(&errors[1], &["ALLHANDS_SECRET"]);
 }

@@ -38,7 +38,7 @@ fn rows(folder: &Path) -> Vec<Vec<String>> {
 
 #[test]
 fn a_finished_job_leaves_every_call_and_names_its_late_rank() {
-    let body = |rank: Rank| run_with_a_late_rank(&mut rank.join().unwrap(), 1, 100);
+    let body = |rank: Rank| run_with_a_late_rank(&mut rank.connect_blocking().unwrap(), 1, 100);
     record(3, body, |folder, processes| {
         all_succeed(processes);
         let report = recording::report(folder).unwrap();
@@ -50,7 +50,7 @@ fn a_finished_job_leaves_every_call_and_names_its_late_rank() {
 #[test]
 fn a_job_that_is_killed_keeps_its_calls_and_shows_who_was_waiting() {
     let body = |rank: Rank| {
-        let mut group = rank.join().unwrap();
+        let mut group = rank.connect_blocking().unwrap();
         run_with_a_late_rank(&mut group, 2, 100);
         while rank.rank() == 2 {
             std::thread::park();
@@ -95,7 +95,7 @@ fn a_late_process_keeps_its_first_rank_in_the_report_after_a_shrink() {
 #[test]
 fn a_late_process_in_a_split_is_named_by_its_rank_in_the_job() {
     let body = |rank: Rank| {
-        let mut whole = rank.join().unwrap();
+        let mut whole = rank.connect_blocking().unwrap();
         let mut half = whole.split(rank.rank() as u64 % 2, 0).unwrap();
         if rank.rank() % 2 == 1 {
             run_with_a_late_rank(&mut half, 1, 100);

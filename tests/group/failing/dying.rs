@@ -16,8 +16,12 @@ use std::{process, thread, time::Duration};
 fn a_rank_killed_before_it_dials_is_named() {
     let body = |rank: Rank| {
         println!("joining");
-        let error =
-            failure(rank.builder().connect_timeout(Duration::from_secs(10)).join(rank.store()));
+        let error = failure(
+            rank.builder()
+                .connect_timeout(Duration::from_secs(10))
+                .blocking()
+                .connect(rank.store()),
+        );
         assert_eq!(error.culprits(), [2], "{error}");
     };
     supervise(4, body, |launcher| {
@@ -225,7 +229,7 @@ fn every_rank_may_exit_straight_after_its_last_allreduce() {
 #[test]
 fn closing_needs_no_barrier_and_is_reported_to_those_who_go_on() {
     processes(3, &[], |rank| {
-        let mut group = rank.join().unwrap();
+        let mut group = rank.connect_blocking().unwrap();
         group.allreduce_one(1, Op::Sum).unwrap();
         match rank.rank() {
             1 => group.close().unwrap(),
