@@ -42,7 +42,8 @@ impl Store for Slow {
 
 fn measure(name: &str, size: usize, store: impl Fn(&Rank) -> Arc<dyn Store> + Sync) {
     let body = |rank: Rank| {
-        let mut group = rank.builder().join(store(&rank)).expect("the group did not form");
+        let mut group =
+            rank.builder().blocking().connect(store(&rank)).expect("the group did not form");
         println!("formed");
         assert_eq!(group.allreduce_one(1usize, Sum).expect("the allreduce failed"), size);
     };

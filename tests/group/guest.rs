@@ -221,7 +221,7 @@ fn all_ranks_can_be_tasks_of_one_runtime() {
                     tasks.spawn(async move {
                         let mut values = vec![1u32; 1 << 20];
                         builder.connect(store).await?.allreduce(&mut values, Op::Sum).await?;
-                        allhands::Result::Ok(values.iter().all(|&sum| sum == 4))
+                        Ok::<_, allhands::Error>(values.iter().all(|&sum| sum == 4))
                     });
                 }
                 assert!(tasks.join_all().await.into_iter().all(Result::unwrap));
