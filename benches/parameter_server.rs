@@ -26,8 +26,9 @@ fn scaled(size: usize) -> usize {
 
 fn start() -> (blocking::Server, blocking::Worker) {
     let store = MemoryStore::new();
-    let server = Server::builder(0, 1).workers(1).interface(LOOPBACK).start_blocking(store.clone());
-    (server.unwrap(), Worker::builder(0).open_blocking(store).unwrap())
+    let server =
+        Server::builder(0, 1).workers(1).interface(LOOPBACK).blocking().start(store.clone());
+    (server.unwrap(), Worker::builder(0).blocking().open(store).unwrap())
 }
 
 /// Makes the rows `0..count`, and shows each batch of them to `also`.

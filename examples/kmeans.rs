@@ -5,10 +5,13 @@
 //! allhands run -n 4 -- target/release/examples/kmeans points.csv 10
 //! ```
 
+#[path = "table/mod.rs"]
+pub mod table;
+
 use allhands::{Op::Sum, blocking::Group};
 use anyhow::{Context, Result, bail, ensure};
 use clap::Parser;
-use std::{fs::File, io::Read, num::NonZeroUsize, path::PathBuf, process::ExitCode};
+use std::{fs, num::NonZeroUsize, path::PathBuf, process::ExitCode};
 
 /// Clusters the rows of a CSV file, starting from the first K, until no row moves.
 #[derive(Parser)]
@@ -29,7 +32,7 @@ fn main() -> ExitCode {
 }
 
 fn run(Options { file, k, skip }: Options) -> Result<()> {
-    let rows = File::open(&file).map_err(Into::into).and_then(|file| read_rows(file, skip));
+    let rows = fs::read(&file).map_err(Into::into).and_then(|file| read_rows(&file, skip));
     let rows = rows.with_context(|| format!("cannot read {}", file.display()))?;
 
     let mut group = Group::from_env()?;
@@ -39,6 +42,10 @@ fn run(Options { file, k, skip }: Options) -> Result<()> {
         println!("inertia {inertia:.6}");
     }
     Ok(())
+}
+
+pub fn read_rows(file: &[u8], skip: Option<usize>) -> Result<Vec<Vec<f64>>> {
+    Ok(table::read(file, skip, false)?.into_iter().map(|row| row.values).collect())
 }
 
 /// Returns the clusters' sizes, and the sum of the rows' squared distances to their centres.
@@ -82,60 +89,4 @@ fn nearest(row: &[f64], centres: &[Vec<f64>]) -> (usize, f64) {
     let distance = |centre: &Vec<f64>| row.iter().zip(centre).map(|(a, b)| (a - b) * (a - b)).sum();
     let distances = centres.iter().map(distance).enumerate();
     distances.min_by(|(_, a), (_, b)| f64::total_cmp(a, b)).expect("k is not zero")
-}
-
-/// Reads numbers that are separated by commas, semicolons, tabs or bars.
-pub fn read_rows(file: impl Read, skip: Option<usize>) -> Result<Vec<Vec<f64>>> {
-    let mut bytes = Vec::new();
-    encoding_rs_io::DecodeReaderBytes::new(file).read_to_end(&mut bytes)?;
-    let text = String::from_utf8_lossy(&bytes).replace("\r\n", "\n").replace('\r', "\n");
-    let last = text.lines().rfind(|line| line.starts_with(starts_number)).unwrap_or(&text);
-    let delimiter = b"\t;|".iter().find(|&&byte| last.contains(char::from(byte))).unwrap_or(&b',');
-    let mut format = csv::ReaderBuilder::new();
-    format.delimiter(*delimiter).has_headers(false).flexible(true).trim(csv::Trim::All);
-
-    let mut rows: Vec<Vec<f64>> = Vec::new();
-    let mut unnamed_first_column = false;
-    for record in format.from_reader(text.as_bytes()).records() {
-        let record = record?;
-        // The reader's own count starts at any blank lines before the record.
-        let position = record.position().context("a row has no position")?;
-        let blanks = text[position.byte() as usize..].bytes().take_while(|&byte| byte == b'\n');
-        let line = position.line() as usize + blanks.count();
-        let mut cells: Vec<&str> = record.iter().map(|cell| cell.trim_matches('"')).collect();
-        while cells.pop_if(|cell| cell.is_empty()).is_some() {}
-        if cells.is_empty() || line <= skip.unwrap_or(0) {
-            continue;
-        }
-        if rows.is_empty() && !cells.iter().any(|cell| cell.starts_with(starts_number)) {
-            unnamed_first_column = cells[0].is_empty();
-            continue;
-        }
-        // pandas and R write row numbers under an empty heading.
-        let row = parse_row(&cells[usize::from(unnamed_first_column)..], rows.first());
-        let row = row.with_context(|| format!("line {line}"))?;
-        let counts_up = row.len() > 2 && (0..).zip(&row).all(|(n, &value)| value == f64::from(n));
-        ensure!(
-            !(rows.is_empty() && skip.is_none() && counts_up),
-            "line {line} counts 0, 1, 2: pass --skip {line} if it is a header, or else --skip 0"
-        );
-        rows.push(row);
-    }
-    ensure!(!rows.is_empty(), "it has no rows of numbers");
-    Ok(rows)
-}
-
-fn starts_number(first: char) -> bool {
-    first.is_ascii_digit() || "+-.".contains(first)
-}
-
-fn parse_row(cells: &[&str], first: Option<&Vec<f64>>) -> Result<Vec<f64>> {
-    let (found, wanted) = (cells.len(), first.map_or(cells.len(), Vec::len));
-    ensure!(found == wanted, "it has {found} values, but the first row has {wanted}");
-    let hint = if first.is_none() { ", or pass over a title with --skip" } else { "" };
-    let number = |cell: &&str| {
-        let value = cell.parse().ok().filter(|value: &f64| value.is_finite());
-        value.with_context(|| format!("{cell:?} is not a number: write it like -1234.5{hint}"))
-    };
-    cells.iter().map(number).collect()
 }

@@ -3,27 +3,25 @@
 
 use std::sync::Arc;
 
-use super::{Checkpoint, Declaration, Prefetch, Pulled, Receipt, ServerBuilder};
+use super::{Checkpoint, Declaration, Prefetch, Pulled, Receipt, ServerBuilder, WorkerBuilder};
+use crate::Result;
 use crate::stragglers::Report;
-use crate::{IntoStore, Result};
 
 pub(super) fn wait<F: Future>(future: F) -> F::Output {
     // Inside a runtime's task, a spent budget would wait for a yield that never comes.
     pollster::block_on(tokio::task::unconstrained(future))
 }
 
-impl ServerBuilder {
-    /// Blocks on [`start`](Self::start), and has its errors.
-    pub fn start_blocking(self, store: impl IntoStore) -> Result<Server> {
-        wait(self.start(store)).map(Server)
-    }
-}
-
-/// The blocking twin of [`super::Server`]. It comes from [`ServerBuilder::start_blocking`].
+/// The blocking twin of [`super::Server`].
 #[derive(Debug)]
-pub struct Server(super::Server);
+pub struct Server(pub(super) super::Server);
 
 impl Server {
+    /// See [`Server::builder`](super::Server::builder).
+    pub fn builder(index: usize, servers: usize) -> ServerBuilder<Self> {
+        super::Server::builder(index, servers).blocking()
+    }
+
     /// Blocks on [`Server::finished`](super::Server::finished), and has its errors.
     pub fn finished(&self) -> Result<()> {
         wait(self.0.finished())
@@ -35,12 +33,16 @@ impl Server {
     }
 }
 
-/// The blocking twin of [`super::Worker`]. It comes from
-/// [`WorkerBuilder::open_blocking`](super::WorkerBuilder::open_blocking).
+/// The blocking twin of [`super::Worker`].
 #[derive(Clone, Debug)]
 pub struct Worker(pub(super) super::Worker);
 
 impl Worker {
+    /// See [`Worker::builder`](super::Worker::builder).
+    pub fn builder(id: usize) -> WorkerBuilder<Self> {
+        super::Worker::builder(id).blocking()
+    }
+
     /// See [`Worker::id`](super::Worker::id).
     pub fn id(&self) -> usize {
         self.0.id()

@@ -159,7 +159,7 @@ fn servers_need_one_writable_folder_and_one_starting_point() {
     let start = |set: &dyn Fn(usize, ServerBuilder) -> ServerBuilder| {
         let store = MemoryStore::new();
         let builder = |index: usize| server(index, 2, 1).checkpoints(folders[index].path());
-        let start = |index| set(index, builder(index)).start_blocking(store.clone()).unwrap();
+        let start = |index| set(index, builder(index)).blocking().start(store.clone()).unwrap();
         Job { servers: vec![start(0), start(1)], store }
     };
     let apart = start(&|_, server| server);

@@ -53,16 +53,16 @@ fn a_server_that_stops_is_named_and_its_successor_is_not_mistaken_for_it() {
     let mut job = Job::start(2, 1);
     let [table] = job.dense(&adder(ASYNCHRONOUS), LONG);
     job.servers.pop();
-    let _successor = server(1, 2, 1).start_blocking(job.store.clone()).unwrap();
+    let _successor = server(1, 2, 1).blocking().start(job.store.clone()).unwrap();
     fails(table.pull(0, &mut [0.0; LONG]), Exited, "server 1 (");
 }
 
 #[test]
 fn records_of_an_earlier_run_do_not_mislead_a_worker() {
     let Job { store, .. } = Job::start(3, 1);
-    let _first = server(0, 2, 1).start_blocking(store.clone()).unwrap();
-    let early = worker(0).open_blocking(store.clone()).unwrap();
-    let _second = server(1, 2, 1).start_blocking(store.clone()).unwrap();
+    let _first = server(0, 2, 1).blocking().start(store.clone()).unwrap();
+    let early = worker(0).blocking().open(store.clone()).unwrap();
+    let _second = server(1, 2, 1).blocking().start(store.clone()).unwrap();
     assert_eq!(values(&early.dense(&adder(ASYNCHRONOUS), LONG).unwrap(), 0), [0.0; LONG]);
 }
 
@@ -81,11 +81,11 @@ fn a_worker_with_the_wrong_job_secret_or_number_is_told_so() {
 #[test]
 fn servers_that_disagree_or_come_twice_are_refused() {
     let store = MemoryStore::new();
-    let start = |index, workers| server(index, 2, workers).start_blocking(store.clone());
+    let start = |index, workers| server(index, 2, workers).blocking().start(store.clone());
     fails(start(2, 1), Setting, "2 servers");
     fails(start(0, 0), Setting, "0 workers");
     let _servers = [start(0, 1).unwrap(), start(1, 5).unwrap()];
-    fails(worker(0).open_blocking(store.clone()).unwrap().complete(), Setting, "workers: 5");
+    fails(worker(0).blocking().open(store.clone()).unwrap().complete(), Setting, "workers: 5");
     fails(start(1, 1), Connect, "has that server already");
 }
 

@@ -46,7 +46,7 @@ impl Job {
         set: impl Fn(ServerBuilder) -> ServerBuilder,
     ) -> allhands::Result<Self> {
         let store = MemoryStore::new();
-        let start = |index| set(server(index, count, workers)).start_blocking(store.clone());
+        let start = |index| set(server(index, count, workers)).blocking().start(store.clone());
         Ok(Self { servers: (0..count).map(start).collect::<Result<_, _>>()?, store })
     }
 
@@ -55,7 +55,7 @@ impl Job {
     }
 
     fn open(&self, builder: WorkerBuilder) -> Worker {
-        builder.open_blocking(self.store.clone()).unwrap()
+        builder.blocking().open(self.store.clone()).unwrap()
     }
 
     /// The same dense table, as each of the first workers sees it.

@@ -175,7 +175,7 @@ async fn futures_can_be_spawned_and_blocking_calls_work_inside_a_runtime() {
     let server = tokio::spawn(server(0, 1, 2).start(store.clone())).await.unwrap().unwrap();
     assert_eq!(declaring.await.unwrap().unwrap(), [1.0]);
 
-    let blocking = blocking.open_blocking(store).unwrap();
+    let blocking = blocking.blocking().open(store).unwrap();
     let table = blocking.sparse(&adder(ASYNCHRONOUS), 1).unwrap();
     (0..300).for_each(|_| assert_eq!(rows(&table, 1, &[1]), [1.0]));
     blocking.complete().unwrap();

@@ -79,9 +79,9 @@ fn train(rank: Rank) {
     if let Some(index) = rank.rank().checked_sub(WORKERS) {
         let builder = server(index, servers, WORKERS).checkpoints(rank.folder().join("saved"));
         let builder = if run == "restored" { builder.restore("latest") } else { builder };
-        return builder.start_blocking(rank.store()).unwrap().finished().unwrap();
+        return builder.blocking().start(rank.store()).unwrap().finished().unwrap();
     }
-    let worker = worker(rank.rank()).open_blocking(rank.store()).unwrap();
+    let worker = worker(rank.rank()).blocking().open(rank.store()).unwrap();
     let mut table = embeddings(&worker);
     println!("from {}", table.declared_at());
     for step in table.declared_at()..STEPS {
@@ -169,7 +169,7 @@ fn signal(process: &Process, signal: Signal) {
 #[test]
 fn a_killed_or_stopped_worker_fails_the_step_with_its_name() {
     let idle = |rank: Rank| {
-        let worker = worker(1).open_blocking(rank.store()).unwrap();
+        let worker = worker(1).blocking().open(rank.store()).unwrap();
         let _table = worker.dense(&adder(Mode::Synchronous), 1).unwrap();
         println!("ready");
         hang();
@@ -178,8 +178,8 @@ fn a_killed_or_stopped_worker_fails_the_step_with_its_name() {
         for (fault, kind) in [(Signal::KILL, Exited), (Signal::STOP, Frozen)] {
             let store = launcher.rank(0).store();
             let builder = server(0, 1, 2).liveness_timeout(Duration::from_secs(4));
-            let _server = builder.start_blocking(store.clone()).unwrap();
-            let survivor = worker(0).open_blocking(store).unwrap();
+            let _server = builder.blocking().start(store.clone()).unwrap();
+            let survivor = worker(0).blocking().open(store).unwrap();
             let mut table = survivor.dense(&adder(Mode::Synchronous), 1).unwrap();
             let mut victim = launcher.start(0);
             victim.wait_for("ready");
@@ -194,12 +194,12 @@ fn a_killed_or_stopped_worker_fails_the_step_with_its_name() {
 #[test]
 fn a_request_to_a_stopped_server_times_out_with_its_name_and_its_retry_counts_once() {
     let serve = |rank: Rank| {
-        server(0, 1, 1).start_blocking(rank.store()).unwrap().finished().unwrap();
+        server(0, 1, 1).blocking().start(rank.store()).unwrap().finished().unwrap();
     };
     Ranks::new(1).supervise(serve, |launcher| {
         let mut process = launcher.start(0);
         let hasty = worker(0).timeout(Duration::from_secs(1));
-        let hasty = hasty.open_blocking(launcher.rank(0).store()).unwrap();
+        let hasty = hasty.blocking().open(launcher.rank(0).store()).unwrap();
         let mut table = hasty.dense(&adder(ASYNCHRONOUS), 1).unwrap();
         signal(&process, Signal::STOP);
         // The signal may take a moment to reach the server's thread.
@@ -219,11 +219,11 @@ fn a_server_that_was_stopped_for_a_while_does_not_blame_its_workers() {
     const SILENCE: Duration = Duration::from_secs(3);
     let serve = |rank: Rank| {
         let builder = server(0, 1, 1).liveness_timeout(SILENCE);
-        builder.start_blocking(rank.store()).unwrap().finished().unwrap();
+        builder.blocking().start(rank.store()).unwrap().finished().unwrap();
     };
     Ranks::new(1).supervise(serve, |launcher| {
         let process = launcher.start(0);
-        let worker = worker(0).open_blocking(launcher.rank(0).store()).unwrap();
+        let worker = worker(0).blocking().open(launcher.rank(0).store()).unwrap();
         let mut table = worker.dense(&adder(Mode::Synchronous), 1).unwrap();
         signal(&process, Signal::STOP);
         std::thread::sleep(SILENCE + SILENCE / 10);

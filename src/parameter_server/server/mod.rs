@@ -6,6 +6,7 @@ pub(super) mod state;
 mod table;
 
 use std::fmt;
+use std::marker::PhantomData;
 use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -14,9 +15,9 @@ use std::time::{Duration, Instant};
 use self::serve::Host;
 use self::state::State;
 use super::checkpoint::Folder;
-use super::on_disk;
 use super::rule::{Rule, Rules};
 use super::wire::{self, Record, Terms};
+use super::{blocking, on_disk};
 use crate::net::{Endpoint, Node, frame};
 use crate::rendezvous::{Store, retry};
 use crate::settings::{FOREVER, Secret, Settings};
@@ -33,8 +34,10 @@ pub struct Server {
 }
 
 /// Sets up a [`Server`]. Defaults come from the `ALLHANDS_*` settings of the same names.
+///
+/// `S` is the kind of server that it makes: [`Server`] or [`blocking::Server`].
 #[must_use]
-pub struct ServerBuilder {
+pub struct ServerBuilder<S = Server> {
     index: usize,
     terms: Terms,
     settings: Result<Settings>,
@@ -42,6 +45,7 @@ pub struct ServerBuilder {
     rules: Rules,
     checkpoints: Option<PathBuf>,
     restore: Option<String>,
+    makes: PhantomData<fn() -> S>,
 }
 
 impl Server {
@@ -55,6 +59,7 @@ impl Server {
             rules: Rules::default(),
             checkpoints: None,
             restore: None,
+            makes: PhantomData,
         }
     }
 
@@ -79,7 +84,7 @@ impl Server {
     }
 }
 
-impl ServerBuilder {
+impl<S> ServerBuilder<S> {
     /// How many workers the job has, from 1 to 65,536. They are numbered from 0. This must be set.
     pub fn workers(mut self, workers: usize) -> Self {
         self.terms.workers = workers;
@@ -162,6 +167,35 @@ impl ServerBuilder {
         self
     }
 
+    fn making<T>(self) -> ServerBuilder<T> {
+        let Self { index, terms, settings, max_rows, rules, checkpoints, restore, .. } = self;
+        ServerBuilder {
+            index,
+            terms,
+            settings,
+            max_rows,
+            rules,
+            checkpoints,
+            restore,
+            makes: PhantomData,
+        }
+    }
+}
+
+impl ServerBuilder<blocking::Server> {
+    /// Restores any checkpoint, starts the server, and leaves its address in `store`. It fails as
+    /// the async form does.
+    pub fn start(self, store: impl IntoStore) -> Result<blocking::Server> {
+        blocking::wait(self.making::<Server>().start(store)).map(blocking::Server)
+    }
+}
+
+impl ServerBuilder<Server> {
+    /// The same settings, for a [`blocking::Server`].
+    pub fn blocking(self) -> ServerBuilder<blocking::Server> {
+        self.making()
+    }
+
     /// Restores any checkpoint, starts the server, and leaves its address in `store`.
     ///
     /// # Errors
@@ -178,7 +212,7 @@ impl ServerBuilder {
     }
 
     async fn try_start(self, store: impl IntoStore) -> Result<Server> {
-        let Self { index, terms, settings, max_rows, rules, checkpoints, restore } = self;
+        let Self { index, terms, settings, max_rows, rules, checkpoints, restore, .. } = self;
         let (settings, Terms { servers, workers, .. }) = (settings?, &terms);
         if index >= *servers || *servers > MAX_SERVERS || !(1..=MAX_WORKERS).contains(workers) {
             let text = format!(
@@ -248,7 +282,7 @@ impl fmt::Debug for Server {
     }
 }
 
-impl fmt::Debug for ServerBuilder {
+impl<S> fmt::Debug for ServerBuilder<S> {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         out.debug_struct("ServerBuilder").field("index", &self.index).finish_non_exhaustive()
     }

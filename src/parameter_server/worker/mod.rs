@@ -8,6 +8,7 @@ mod share;
 mod sparse;
 
 use std::fmt;
+use std::marker::PhantomData;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -20,9 +21,9 @@ use self::handle::Handle;
 use self::link::{Arrays, Caller, Link};
 pub use self::share::{DenseShare, SparseShare};
 pub use self::sparse::{Prefetch, SparseTable};
-use super::Declaration;
 use super::declaration::{Initial, Shape, Spec};
 use super::wire::Request;
+use super::{Declaration, blocking};
 use crate::net::{self, Node};
 use crate::settings::{FOREVER, Secret, Settings};
 use crate::{Error, ErrorKind, IntoStore, Result};
@@ -41,11 +42,14 @@ struct Inner {
 }
 
 /// Sets up a [`Worker`]. Defaults come from the `ALLHANDS_*` settings of the same names.
+///
+/// `W` is the kind of worker that it makes: [`Worker`] or [`blocking::Worker`].
 #[derive(Clone, Debug)]
 #[must_use]
-pub struct WorkerBuilder {
+pub struct WorkerBuilder<W = Worker> {
     id: usize,
     settings: Result<Settings>,
+    makes: PhantomData<fn() -> W>,
 }
 
 /// Values that were pulled into a buffer of their own.
@@ -58,7 +62,7 @@ pub struct Pulled {
     pub values: Vec<f32>,
 }
 
-impl WorkerBuilder {
+impl<W> WorkerBuilder<W> {
     /// Keeps jobs apart in one store.
     pub fn job(self, job: impl Into<String>) -> Self {
         self.with(|settings| Settings { job: job.into(), ..settings })
@@ -83,11 +87,7 @@ impl WorkerBuilder {
         Self { settings: self.settings.map(change), ..self }
     }
 
-    /// Makes the worker. It looks for the servers in `store` when it first needs them.
-    ///
-    /// # Errors
-    /// If a setting or the store's URL does not parse, or no thread can be started.
-    pub fn open(self, store: impl IntoStore) -> Result<Worker> {
+    fn make(self, store: impl IntoStore) -> Result<Worker> {
         let (worker, settings) = (self.id, self.settings?);
         if u32::try_from(worker).is_err() {
             return Err(Error::new(ErrorKind::Setting, format!("there is no worker {worker}")));
@@ -97,20 +97,35 @@ impl WorkerBuilder {
         let caller = Arc::new(Caller { worker, session, settings, store, endpoint });
         Ok(Worker(Arc::new(Inner { caller, links: OnceCell::new(), _node: node })))
     }
+}
 
-    /// Like [`open`](Self::open), for a program with no runtime.
+impl WorkerBuilder<Worker> {
+    /// The same settings, for a [`blocking::Worker`].
+    pub fn blocking(self) -> WorkerBuilder<blocking::Worker> {
+        WorkerBuilder { id: self.id, settings: self.settings, makes: PhantomData }
+    }
+
+    /// Makes the worker. It looks for the servers in `store` when it first needs them.
     ///
     /// # Errors
-    /// Those of [`open`](Self::open).
-    pub fn open_blocking(self, store: impl IntoStore) -> Result<super::blocking::Worker> {
-        self.open(store).map(super::blocking::Worker)
+    /// If a setting or the store's URL does not parse, or no thread can be started.
+    pub fn open(self, store: impl IntoStore) -> Result<Worker> {
+        self.make(store)
+    }
+}
+
+impl WorkerBuilder<blocking::Worker> {
+    /// Makes the worker, which looks for the servers when it first needs them. It fails as the
+    /// async form does.
+    pub fn open(self, store: impl IntoStore) -> Result<blocking::Worker> {
+        self.make(store).map(blocking::Worker)
     }
 }
 
 impl Worker {
     /// Begins to set up the worker numbered `id`, from 0.
     pub fn builder(id: usize) -> WorkerBuilder {
-        WorkerBuilder { id, settings: Settings::from_env() }
+        WorkerBuilder { id, settings: Settings::from_env(), makes: PhantomData }
     }
 
     /// This worker's number.
