@@ -6,7 +6,7 @@
 //! ```
 
 #[path = "table/mod.rs"]
-pub mod table;
+mod table;
 
 use allhands::{Op::Sum, blocking::Group};
 use anyhow::{Context, Result, bail, ensure};
@@ -44,6 +44,7 @@ fn run(Options { file, k, skip }: Options) -> Result<()> {
     Ok(())
 }
 
+/// The points in a CSV file.
 pub fn read_rows(file: &[u8], skip: Option<usize>) -> Result<Vec<Vec<f64>>> {
     Ok(table::read(file, skip, false)?.into_iter().map(|row| row.values).collect())
 }

@@ -81,14 +81,14 @@ impl Roster {
         format!("rank {rank} ({})", self.members[rank].process())
     }
 
-    /// Whether more ranks run beside `rank` than they have cores between them.
-    pub fn is_crowded(&self, rank: usize) -> bool {
+    /// How many ranks run on the machine of `rank`, and how many cores they have between them.
+    pub fn ranks_and_cores(&self, rank: usize) -> (usize, usize) {
         let me = &self.members[rank];
         let beside: Vec<_> =
             self.members.iter().filter(|other| other.kernel == me.kernel).collect();
         let runs: BTreeSet<_> = beside.iter().flat_map(|other| &other.cores).collect();
         let cores: BTreeSet<u16> =
             runs.into_iter().flat_map(|&(first, last)| first..=last).collect();
-        beside.len() > me.quota.map_or(cores.len(), |quota| cores.len().min(quota.into()))
+        (beside.len(), cores.len().min(me.quota.map_or(usize::MAX, usize::from)).max(1))
     }
 }

@@ -37,6 +37,7 @@ impl Operation {
     }
 
     /// Whether no rank can leave the call before all have entered it.
+    #[inline]
     pub fn synchronises(self) -> bool {
         use Operation::*;
         !matches!(
@@ -103,6 +104,42 @@ impl Signature {
             0 => (*name).to_owned(),
             number => format!("{name} #{number}"),
         }
+    }
+}
+
+/// A signature as it travels: the upper half of its number gives way to a digest of earlier calls.
+///
+/// Ranks that all only send in a call, such as two roots of a broadcast, cannot see that they
+/// disagree. The digest shows it in the next call, even one that uses other links.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub(crate) struct Head(pub [u64; 4]);
+
+impl Head {
+    #[inline]
+    pub fn new(mut call: Signature, digest: Digest) -> Self {
+        call.0[0] = u64::from(call.number() as u32) | digest.0 & !u64::from(u32::MAX);
+        Self(call.0)
+    }
+
+    /// The call that this stands for, given one of about the same time.
+    pub fn call(mut self, near: Signature) -> Signature {
+        let ahead = (self.0[0] as u32).wrapping_sub(near.number() as u32) as i32;
+        self.0[0] = near.number().wrapping_add_signed(ahead.into());
+        Signature(self.0)
+    }
+}
+
+/// A hash of the calls so far that did not synchronise.
+#[derive(Debug, Clone, Copy, Default)]
+pub(crate) struct Digest(u64);
+
+impl Digest {
+    #[inline]
+    pub fn add(&mut self, call: Signature) {
+        let mix = |hash: u64, word: u64| {
+            (hash.rotate_left(29) ^ word).wrapping_mul(0x9e37_79b9_7f4a_7c15)
+        };
+        self.0 = mix(call.0.into_iter().fold(self.0, mix), 0);
     }
 }
 

@@ -122,6 +122,7 @@ async fn streams(watch: Arc<Watch>) -> Result<Option<BTreeMap<usize, Stream>>> {
             streams.insert(peer, Stream::new(stream)?);
             watch.progress.awaited.lock().retain(|&other| other != peer);
         }
+        watch.linked().await;
         std::io::Result::Ok(())
     };
     tokio::select! {

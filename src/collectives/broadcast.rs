@@ -4,16 +4,28 @@
 //! enters a host once.
 
 use super::{
+    exchange::exchange,
     select,
     shapes::{Tree, block, blocks},
 };
 use crate::engine::{Buffer::Output, Flow, Steps};
 
+#[inline]
 pub(crate) async fn broadcast(steps: &mut Steps<'_>, root: usize) -> Flow {
     let (layout, all) = (steps.layout, 0..steps.output.len());
     if layout.is_one_host() && select::broadcasts_on_board(layout, all.len()) {
         return on_board(steps, root).await;
     }
+    let (size, is_root) = (layout.all.size(), layout.all.me == root);
+    if !layout.is_two_level() && select::radix(layout, size, all.len()) >= size - 1 {
+        let incoming = |from| (from == root && !is_root).then(|| all.clone());
+        return exchange(steps, |_| is_root.then(|| all.clone()), incoming).await;
+    }
+    down_trees(steps, root).await
+}
+
+async fn down_trees(steps: &mut Steps<'_>, root: usize) -> Flow {
+    let (layout, all) = (steps.layout, 0..steps.output.len());
     let ((home, position), (root_host, root_position)) =
         (layout.seats[layout.all.me], layout.seats[root]);
     let head = |host: usize| if host == root_host { root_position } else { 0 };

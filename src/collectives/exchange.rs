@@ -1,41 +1,75 @@
 //! Gather, scatter and alltoall, with even or uneven parts: each part goes straight to where it
 //! belongs, all at once.
 
-use super::Spans;
-use crate::engine::{Buffer::*, Flow, Steps};
+use super::{Spans, broadcast, select};
+use crate::engine::{Buffer::Output, Flow, Steps};
 use std::ops::Range;
 
 /// `outgoing` and `incoming` give the range, if any, that goes to or comes from each rank.
-async fn exchange(
+#[inline]
+pub(super) async fn exchange(
     steps: &mut Steps<'_>,
     outgoing: impl Fn(usize) -> Option<Range<usize>>,
     incoming: impl Fn(usize) -> Option<Range<usize>>,
 ) -> Flow {
-    let all = &steps.layout.all;
+    let (me, size) = (steps.layout.all.me, steps.layout.all.size());
     steps.engine.algorithm = "direct";
-    for (peer, _) in all.others() {
-        outgoing(peer).into_iter().for_each(|range| steps.send(peer, Input, range));
-        incoming(peer).into_iter().for_each(|range| steps.recv(peer, Output, range));
+    for distance in 1..size {
+        let peer = if me + distance < size { me + distance } else { me + distance - size };
+        if let Some(range) = outgoing(peer) {
+            steps.send_eagerly(peer, range);
+        }
+        if let Some(range) = incoming(peer) {
+            steps.recv_eagerly(peer, Output, range);
+        }
     }
-    steps.finish().await?;
-    if let (Some(from), Some(to)) = (outgoing(all.me), incoming(all.me)) {
+    if steps.is_unfinished() {
+        steps.finish().await?;
+    }
+    if let (Some(from), Some(to)) = (outgoing(me), incoming(me)) {
         steps.copy(from, to.start);
     }
     Ok(())
 }
 
+#[inline]
 pub(crate) async fn gather(steps: &mut Steps<'_>, spans: Spans<'_>, root: usize) -> Flow {
     let (is_root, length) = (steps.layout.all.me == root, steps.input.map_or(0, <[u8]>::len));
     exchange(steps, |to| (to == root).then_some(0..length), |from| is_root.then(|| spans.of(from)))
         .await
 }
 
+#[inline]
 pub(crate) async fn scatter(steps: &mut Steps<'_>, spans: Spans<'_>, root: usize) -> Flow {
     let (is_root, length) = (steps.layout.all.me == root, steps.output.len());
+    let total = spans.across(0..steps.layout.all.size()).len();
+    if select::scatter_broadcasts(steps.layout, total) {
+        return scatter_by_broadcast(steps, total, spans.of(steps.layout.all.me), root).await;
+    }
     exchange(steps, |to| is_root.then(|| spans.of(to)), |from| (from == root).then_some(0..length))
         .await
 }
 
+/// For parts so short that a message costs more than all of them: the root sends to a few, not all.
+async fn scatter_by_broadcast(
+    steps: &mut Steps<'_>,
+    total: usize,
+    mine: Range<usize>,
+    root: usize,
+) -> Flow {
+    let mut whole = std::mem::take(&mut steps.engine.wide);
+    whole.resize(total.div_ceil(size_of::<f32>()), 0.0);
+    let bytes = &mut bytemuck::cast_slice_mut(&mut whole)[..total];
+    if let Some(input) = steps.input.filter(|_| steps.layout.all.me == root) {
+        bytes.copy_from_slice(input);
+    }
+    broadcast(&mut steps.over(None, bytes), root).await?;
+    steps.output.copy_from_slice(&bytes[mine]);
+    steps.engine.wide = whole;
+    Ok(())
+}
+
+#[inline]
 pub(crate) async fn alltoall(
     steps: &mut Steps<'_>,
     outgoing: Spans<'_>,

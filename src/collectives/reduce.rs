@@ -16,8 +16,8 @@ pub(crate) async fn reduce(steps: &mut Steps<'_>, reduction: &Reduction<'_>, roo
     let tree = Tree { size: ranks, root, radix };
     steps.engine.algorithm = "tree";
     if tree.children(me).next().is_none() {
-        tree.parent(me).into_iter().for_each(|parent| steps.send(parent, Input, all.clone()));
-        return steps.finish().await;
+        tree.parent(me).into_iter().for_each(|parent| steps.send_eagerly(parent, all.clone()));
+        return if steps.is_unfinished() { steps.finish().await } else { Ok(()) };
     }
     let mut operands = std::mem::take(&mut steps.engine.peers);
     operands.clear();
@@ -33,9 +33,11 @@ pub(crate) async fn reduce(steps: &mut Steps<'_>, reduction: &Reduction<'_>, roo
         for (position, &child) in
             operands.iter().enumerate().filter(|&(position, _)| position != own)
         {
-            steps.recv(child, Scratch, slot(position)..slot(position) + range.len());
+            steps.recv_eagerly(child, Scratch, slot(position)..slot(position) + range.len());
         }
-        steps.finish().await?;
+        if steps.is_unfinished() {
+            steps.finish().await?;
+        }
         let Some(parent) = tree.parent(me) else {
             steps.fold(
                 kernel,
@@ -58,7 +60,7 @@ pub(crate) async fn reduce(steps: &mut Steps<'_>, reduction: &Reduction<'_>, roo
         steps.send(parent, Scratch, 0..range.len());
     }
     steps.engine.peers = operands;
-    steps.finish().await
+    if steps.is_unfinished() { steps.finish().await } else { Ok(()) }
 }
 
 /// Every rank sends each part to its owner, who folds it block by block in rank order.

@@ -59,7 +59,7 @@ pub(super) fn allreduce(
         Some(Algorithm::Doubling | Algorithm::Halving) if !partials => Algorithm::Sliced,
         Some(forced) => forced,
         None if size == 2 && bytes <= 128 * KIB => Algorithm::Direct,
-        None if layout.crowded && size <= 16 && bytes <= 128 * KIB => Algorithm::Star,
+        None if layout.is_crowded() && size <= 16 && bytes <= 128 * KIB => Algorithm::Star,
         None if size <= 8 && bytes * (size - 1) <= 32 * KIB => Algorithm::Direct,
         None if partials && bytes <= 16 * KIB => Algorithm::Doubling,
         None if partials && size > 8 && bytes <= (size * 32 * KIB).min(4 * MIB) => {
@@ -93,14 +93,16 @@ pub(super) fn owners(layout: &Layout, size: usize, bytes: usize) -> usize {
     if layout.tuning.algorithm.is_some() {
         size
     } else {
-        bytes.div_ceil(LEAST_SLICE).clamp(1, size)
+        // More owners than can run at once would only add to what the caches must hold.
+        bytes.div_ceil(LEAST_SLICE).clamp(1, size.min(layout.crowded_cores.unwrap_or(size)))
     }
 }
 
 /// The bytes that one rank sends one peer at a time, when `peers` do so at once. Finishing such a
 /// piece before starting the next keeps it in the cache.
 pub(super) fn piece(layout: &Layout, peers: usize) -> usize {
-    layout.tuning.block.unwrap_or((IN_FLIGHT / 2 / peers.max(1)).min(128 * KIB)).max(1)
+    let largest = if layout.distant { 128 * KIB } else { 256 * KIB };
+    layout.tuning.block.unwrap_or((IN_FLIGHT / 2 / peers.max(1)).min(largest)).max(1)
 }
 
 /// How many blocks of `bytes` are sent before the first is waited for.
@@ -114,20 +116,22 @@ pub(super) fn post(layout: &Layout) -> usize {
     layout
         .tuning
         .block
-        .unwrap_or(if layout.crowded { 512 * KIB } else { 128 * KIB })
+        .unwrap_or(if layout.is_crowded() { 512 * KIB } else { 128 * KIB })
         .clamp(1, Board::CAPACITY / 4)
 }
 
 /// Whether an allgather takes log n steps instead of one.
 pub(super) fn allgather_doubles(layout: &Layout, total: usize) -> bool {
     let size = layout.all.size();
-    let small = total <= size * KIB && size > 8 || layout.crowded && size > 2 && total <= 64 * KIB;
+    let small =
+        total <= size * KIB && size > 8 || layout.is_crowded() && size > 2 && total <= 64 * KIB;
     layout.tuning.algorithm.map_or(small && !layout.is_one_host(), |it| {
         matches!(it, Algorithm::Doubling | Algorithm::Halving)
     })
 }
 
 /// Whether a broadcast within one host uses the board, where the root writes once for all.
+#[inline]
 pub(super) fn broadcasts_on_board(layout: &Layout, bytes: usize) -> bool {
     layout
         .tuning
@@ -135,13 +139,23 @@ pub(super) fn broadcasts_on_board(layout: &Layout, bytes: usize) -> bool {
         .map_or(bytes > 4 * KIB && layout.all.size() > 2, |forced| forced == Algorithm::Sliced)
 }
 
+/// Whether a scatter broadcasts all the parts.
+#[inline]
+pub(super) fn scatter_broadcasts(layout: &Layout, total: usize) -> bool {
+    let size = layout.all.size();
+    !layout.is_one_host() && total <= KIB && radix(layout, size, total) < size - 1
+}
+
 /// The children of each rank in a tree of `size`. A chain sends each byte once, and a wide tree is shallow.
+#[inline]
 pub(super) fn radix(layout: &Layout, size: usize, bytes: usize) -> usize {
     match layout.tuning.algorithm {
         Some(Algorithm::Direct | Algorithm::Star) => size,
         Some(Algorithm::Doubling | Algorithm::Halving) => 2,
         Some(Algorithm::Sliced) => 1,
-        None if bytes <= 16 * KIB || layout.crowded => 8,
+        // On loopback a hop costs no more than a send, which takes the sender microseconds.
+        None if bytes <= 16 * KIB && layout.largest_host == 1 && !layout.distant => 2,
+        None if bytes <= 16 * KIB || layout.is_crowded() => 8,
         None if bytes >= size * 256 * KIB => 1,
         None => 2,
     }

@@ -71,10 +71,12 @@ pub(super) struct Tree {
 
 impl Tree {
     /// The distance from the root around the ring, which is the index in a heap.
+    #[inline]
     fn index(self, position: usize) -> usize {
         if position >= self.root { position - self.root } else { position + self.size - self.root }
     }
 
+    #[inline]
     fn position(self, index: usize) -> usize {
         if index + self.root < self.size {
             index + self.root
@@ -83,11 +85,13 @@ impl Tree {
         }
     }
 
+    #[inline]
     pub fn parent(self, position: usize) -> Option<usize> {
         let before = self.index(position).checked_sub(1)?;
         Some(self.position(if before < self.radix { 0 } else { before / self.radix }))
     }
 
+    #[inline]
     pub fn children(self, position: usize) -> impl Iterator<Item = usize> {
         let first = self.index(position) * self.radix + 1;
         (first..(first + self.radix).min(self.size)).map(move |index| self.position(index))

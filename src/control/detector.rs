@@ -26,6 +26,8 @@ enum Question {
     Silence,
     /// The data link to this rank broke, and it is not known to have gone.
     Broken(usize),
+    /// This rank made some earlier call differently.
+    Diverged(usize),
     /// The call has run past its timeout.
     Overdue,
     /// The call has waited long enough for a warning.
@@ -58,6 +60,7 @@ pub(super) struct Detector {
     inquiries: BTreeMap<Question, Inquiry>,
     /// A rank whose data link broke or was still needed when it went, and since when.
     lost: Option<(usize, Time)>,
+    diverged: Option<usize>,
     /// When the first claim came.
     dispute: Option<Time>,
 }
@@ -65,6 +68,13 @@ pub(super) struct Detector {
 pub(super) fn verdict(gossip: &Gossip) -> Option<&Verdict> {
     match &gossip.note(Subject::Verdict, 0)?.body {
         Body::Verdict(verdict) => Some(verdict),
+        _ => None,
+    }
+}
+
+fn related(gossip: &Gossip) -> Option<&Verdict> {
+    match &gossip.note(Subject::Related, 0)?.body {
+        Body::Related(verdict) => Some(verdict),
         _ => None,
     }
 }
@@ -84,6 +94,10 @@ impl Detector {
         self.lost.get_or_insert((peer, now));
     }
 
+    pub fn diverge(&mut self, peer: usize) {
+        self.diverged.get_or_insert(peer);
+    }
+
     /// Looks at everything once. Returns whether to look again soon.
     pub fn poll(&mut self, gossip: &mut Gossip, probe: &dyn Probe, now: Time) -> bool {
         let activity = probe.activity();
@@ -100,6 +114,7 @@ impl Detector {
             return false;
         }
         let troubled = self.lost.is_some()
+            || self.diverged.is_some()
             || gossip.departures().next().is_some()
             || gossip.waits().next().is_some();
         if troubled {
@@ -110,7 +125,8 @@ impl Detector {
             return true;
         }
         if let Some(verdict) = self.needed_but_gone(gossip, &activity) {
-            declare(gossip, verdict);
+            // A rank that goes after a failure elsewhere is a bystander.
+            declare(gossip, related(gossip).cloned().unwrap_or(verdict));
             return false;
         }
         let lost = self.lost.filter(|&(_, since)| now >= since + NEWS);
@@ -119,6 +135,7 @@ impl Detector {
         let questions = [
             (!silent.is_empty()).then_some(Question::Silence),
             lost.map(|(peer, _)| Question::Broken(peer)),
+            self.diverged.map(Question::Diverged),
             (activity.mode != Mode::Idle && waited >= activity.timeout)
                 .then_some(Question::Overdue),
             slow.then_some(Question::Slow),
@@ -289,7 +306,12 @@ fn compare(gossip: &mut Gossip, mine: &[Signature]) {
     let differs = |(_, theirs): &(usize, Signature)| {
         mine.iter().any(|it| it.number() == theirs.number() && it != theirs)
     };
-    let found = gossip.waits().chain(farewells(gossip)).find(differs);
+    let answers = gossip.notes(Subject::Status).flat_map(|note| {
+        let calls = if let Body::Status(status) = &note.body { &status.calls[..] } else { &[] };
+        calls.iter().map(|&call| (note.about, call))
+    });
+    let theirs = gossip.waits().chain(farewells(gossip)).chain(answers);
+    let found = theirs.filter(differs).min_by_key(|(_, call)| call.number());
     if let Some((rank, call)) = found {
         claim(gossip, rank, call);
     }
@@ -328,6 +350,12 @@ fn judge(
             Some(findings::departed(peer, &Departure::Exited, gossip.liveness))
         }
         Question::Broken(peer) => Some(link(peer, "broke, or could not be made")),
+        // The answers would have opened a dispute if the call were among the last few.
+        Question::Diverged(peer) => Some(Verdict::new(
+            ErrorKind::Mismatch,
+            vec![gossip.me, peer],
+            "disagreed on an earlier call in which both only sent, such as a broadcast with two roots",
+        )),
         Question::Overdue | Question::Slow => {
             let limit = match (question, activity.entered) {
                 (Question::Slow, _) => "so far".to_owned(),

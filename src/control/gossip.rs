@@ -87,7 +87,7 @@ impl Gossip {
         if !std::mem::replace(&mut neighbour.linked, true) {
             let replay =
                 self.notes.values().map(|note| Action::Send(peer, Message::Note(note.clone())));
-            self.actions.extend(replay);
+            self.actions.extend(replay.chain([Action::Send(peer, Message::Beat(None))]));
         }
     }
 

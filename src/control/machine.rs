@@ -39,6 +39,8 @@ pub(crate) enum Evidence {
     Lost(usize),
     /// This rank sent a message of another call.
     Disagrees(usize, Signature),
+    /// This rank is in the same call, but its earlier ones were not all the same as ours.
+    Diverged(usize),
     /// These ranks are at fault, with nothing more to find out.
     Proof(ErrorKind, Vec<usize>, String),
 }
@@ -82,12 +84,18 @@ impl Machine {
         match evidence {
             Evidence::Lost(peer) => self.detector.lose(peer, self.now),
             Evidence::Disagrees(peer, call) => detector::claim(&mut self.gossip, peer, call),
+            Evidence::Diverged(peer) => self.detector.diverge(peer),
             Evidence::Proof(kind, ranks, deed) => self.declare(Verdict::new(kind, ranks, deed)),
         }
     }
 
     pub fn declare(&mut self, verdict: Verdict) {
         detector::declare(&mut self.gossip, verdict);
+    }
+
+    /// Keeps a related group's verdict, to be given if a rank of this one then goes missing.
+    pub fn relate(&mut self, verdict: Verdict) {
+        self.gossip.post(0, 0, Body::Related(verdict));
     }
 
     pub fn leave(&mut self, calls: Vec<Signature>, reason: Option<String>) {

@@ -21,6 +21,8 @@ pub(super) struct Note {
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub(super) enum Body {
     Verdict(Verdict),
+    /// Why a related group failed, through no rank of this one.
+    Related(Verdict),
     Decision(Plan),
     /// The rank's side in a disagreement about a call.
     Claim(Signature),
@@ -34,6 +36,7 @@ pub(super) enum Body {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Subject {
     Verdict,
+    Related,
     Decision,
     Claim,
     Gone,
@@ -45,6 +48,7 @@ impl Note {
     pub fn subject(&self) -> Subject {
         match self.body {
             Body::Verdict(_) => Subject::Verdict,
+            Body::Related(_) => Subject::Related,
             Body::Decision(_) => Subject::Decision,
             Body::Claim(_) => Subject::Claim,
             Body::Gone(_) => Subject::Gone,
@@ -59,7 +63,7 @@ impl Note {
         let sound = |plan: &Plan| exist(&plan.kept) && plan.kept.is_sorted_by(|a, b| a < b);
         self.about < size
             && match &self.body {
-                Body::Verdict(verdict) => {
+                Body::Verdict(verdict) | Body::Related(verdict) => {
                     self.about == 0 && self.version == 0 && exist(&verdict.culprits)
                 }
                 Body::Decision(plan) => self.about == 0 && self.version == 0 && sound(plan),

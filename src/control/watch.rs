@@ -35,7 +35,7 @@ use tokio::{
 /// How long bytes that can wait, or that did not fit, stay unsent.
 const FLUSH: Duration = Duration::from_millis(8);
 
-/// Groups made from each other by `split` and `duplicate`, which fail together.
+/// Groups made from each other by `split` and `duplicate`, which hear of each other's failures.
 #[derive(Default, Clone)]
 pub(crate) struct Family(Arc<Mutex<Vec<Weak<Watch>>>>);
 
@@ -253,7 +253,7 @@ impl Watch {
 
         if let Some(verdict) = verdict {
             // The relatives hear first, so that the cause has left by all links when the call returns.
-            self.tell_family(&verdict);
+            self.tell_family(&verdict, false);
             self.progress.failed.store(true, Release);
             news = true;
         }
@@ -272,7 +272,8 @@ impl Watch {
         }
     }
 
-    fn tell_family(&self, verdict: &Verdict) {
+    /// Fails the relatives that hold a culprit, or all of them.
+    fn tell_family(&self, verdict: &Verdict, fails_all: bool) {
         const RELATED: &str = " (in a related group)";
         let relatives: Vec<_> = self.family.0.lock().iter().filter_map(Weak::upgrade).collect();
         let members = verdict.culprits.iter().map(|&rank| &self.roster.members[rank]);
@@ -291,7 +292,10 @@ impl Watch {
                 .cloned()
                 .collect();
             let verdict = Verdict { outsiders, ..Verdict::new(verdict.kind, culprits, deed) };
-            relative.step(false, |state| state.machine.declare(verdict));
+            relative.step(false, |state| match fails_all || !verdict.culprits.is_empty() {
+                true => state.machine.declare(verdict),
+                false => state.machine.relate(verdict),
+            });
         }
     }
 
@@ -300,10 +304,10 @@ impl Watch {
         self.pid == std::process::id()
     }
 
-    /// Passes the verdict, if there is one, to relatives that have none.
-    pub fn share_verdict(&self) {
+    /// If there is a verdict, fails even the relatives that hold no culprit.
+    pub fn fail_family(&self) {
         let verdict = self.state.lock().machine.verdict().cloned();
-        verdict.iter().for_each(|verdict| self.tell_family(verdict));
+        verdict.iter().for_each(|verdict| self.tell_family(verdict, true));
     }
 
     pub fn report(self: &Arc<Self>, evidence: Evidence) {
@@ -345,12 +349,15 @@ impl Watch {
         }
     }
 
+    /// Waits until the neighbours have linked up, so that news from this rank reaches them.
+    pub async fn linked(&self) {
+        self.until(|machine| machine.gossip.is_linked().then_some(())).await;
+    }
+
     /// Waits a little for the neighbours to link up, so that none finds this rank gone without
     /// having heard why.
     pub async fn linger(&self) {
-        let _ =
-            timeout(Duration::from_secs(3), self.until(|it| it.gossip.is_linked().then_some(())))
-                .await;
+        let _ = timeout(Duration::from_secs(3), self.linked()).await;
     }
 
     /// Agrees with the others on the next group. Dropping the future withdraws this rank.

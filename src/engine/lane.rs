@@ -4,12 +4,12 @@
 //! signature goes in front of its first bytes in each direction, even if there are none.
 
 use super::{Buffer, Fault, Flow};
-use crate::{control::Evidence, signature::Signature};
+use crate::signature::{Head, Signature};
 use allhands_transports::Link;
 use bytemuck::{bytes_of, bytes_of_mut};
 use std::{collections::VecDeque, ops::Range};
 
-const HEAD: usize = size_of::<Signature>();
+const HEAD: usize = size_of::<Head>();
 
 pub(super) struct Transfer {
     pub buffer: Buffer,
@@ -28,7 +28,7 @@ pub(super) struct Queue {
 
 impl Queue {
     fn new() -> Self {
-        Self { transfers: VecDeque::with_capacity(4), call: u64::MAX, head: HEAD }
+        Self { transfers: VecDeque::new(), call: u64::MAX, head: HEAD }
     }
 
     #[inline]
@@ -38,7 +38,21 @@ impl Queue {
         } else if transfer.range.is_empty() {
             return;
         }
+        // How far a queue backs up depends on timing, so it grows well past what has been seen.
+        if self.transfers.len() == self.transfers.capacity() {
+            self.transfers.reserve(32 + 3 * self.transfers.len());
+        }
         self.transfers.push_back(transfer);
+    }
+
+    /// Runs `transfer` in place of the call's first one, unless others are queued ahead of it.
+    #[inline(always)]
+    fn bypass(&mut self, call: u64, transfer: impl FnOnce() -> bool) -> bool {
+        let done = self.call != call && self.transfers.is_empty() && transfer();
+        if done {
+            self.call = call;
+        }
+        done
     }
 
     /// Books `moved` bytes to the signature and then to the first transfer.
@@ -60,7 +74,7 @@ pub(super) struct Lane {
     pub recvs: Queue,
     /// Whether it is on the engine's list of active lanes.
     pub listed: bool,
-    theirs: [u64; 4],
+    theirs: Head,
 }
 
 /// The memory that transfers refer to.
@@ -72,12 +86,32 @@ pub(super) struct Memory<'a> {
 
 impl Lane {
     pub fn new(link: Link) -> Self {
-        Self { link, sends: Queue::new(), recvs: Queue::new(), listed: false, theirs: [0; 4] }
+        Self {
+            link,
+            sends: Queue::new(),
+            recvs: Queue::new(),
+            listed: false,
+            theirs: Head::default(),
+        }
+    }
+
+    /// Sends a call's first message without queueing it, if one line of shared memory takes it.
+    #[inline(always)]
+    pub fn send_line(&mut self, call: u64, mine: &Head, body: &[u8]) -> bool {
+        let Link::Shared(pipe) = &mut self.link else { return false };
+        self.sends.bypass(call, || pipe.send_line(bytes_of(&mine.0), body))
+    }
+
+    /// Receives such a message, if it has come and agrees.
+    #[inline(always)]
+    pub fn recv_line(&mut self, call: u64, mine: &Head, body: &mut [u8]) -> bool {
+        let Link::Shared(pipe) = &mut self.link else { return false };
+        self.recvs.bypass(call, || pipe.recv_line(bytes_of(&mine.0), body))
     }
 
     /// Sends once, and returns the bytes moved.
     #[inline]
-    pub fn send(&mut self, peer: usize, signature: &Signature, memory: &Memory<'_>) -> Flow<usize> {
+    pub fn send(&mut self, peer: usize, mine: &Head, memory: &Memory<'_>) -> Flow<usize> {
         let Some(Transfer { buffer, range, .. }) = self.sends.transfers.front() else {
             return Ok(0);
         };
@@ -86,7 +120,7 @@ impl Lane {
             Buffer::Output => memory.output,
             Buffer::Scratch => memory.scratch,
         };
-        let head = &bytes_of(&signature.0)[self.sends.head..];
+        let head = &bytes_of(&mine.0)[self.sends.head..];
         let moved = self
             .link
             .send(head, &source[range.clone()])
@@ -100,7 +134,7 @@ impl Lane {
     pub fn recv(
         &mut self,
         peer: usize,
-        signature: &Signature,
+        (signature, mine): (&Signature, &Head),
         memory: &mut Memory<'_>,
     ) -> Flow<usize> {
         let Some(Transfer { buffer, range, .. }) = self.recvs.transfers.front() else {
@@ -108,14 +142,14 @@ impl Lane {
         };
         let target =
             if *buffer == Buffer::Scratch { &mut *memory.scratch } else { &mut *memory.output };
-        let head = &mut bytes_of_mut(&mut self.theirs)[self.recvs.head..];
+        let head = &mut bytes_of_mut(&mut self.theirs.0)[self.recvs.head..];
         let missing = head.len();
         let moved = self
             .link
             .recv(head, &mut target[range.clone()])
             .map_err(|error| Fault::link(peer, &error))?;
-        if 0 < missing && missing <= moved && self.theirs != signature.0 {
-            return Err(Evidence::Disagrees(peer, Signature(self.theirs)).into());
+        if 0 < missing && missing <= moved && self.theirs != *mine {
+            return Err(Fault::disagreement(peer, self.theirs, *signature));
         }
         self.recvs.advance(moved);
         Ok(moved)

@@ -45,8 +45,8 @@ pub(crate) struct Layout {
     pub largest_host: usize,
     /// Whether some links cross a real network.
     pub distant: bool,
-    /// Whether the ranks take turns on the cores of one machine, so that total work is what counts.
-    pub crowded: bool,
+    /// How many cores there are, if the ranks take turns on those of one machine.
+    pub crowded_cores: Option<usize>,
     pub reproducible: bool,
     pub tuning: Tuning,
 }
@@ -57,7 +57,7 @@ impl Layout {
         rank: usize,
         heads: &[usize],
         roster: &Roster,
-        crowded: bool,
+        crowded_cores: Option<usize>,
         settings: &Settings,
     ) -> Self {
         let mut by_head = BTreeMap::<usize, Vec<usize>>::new();
@@ -80,7 +80,7 @@ impl Layout {
                 .then(|| Team::with(rank, hosts.iter().map(|ranks| ranks[me]).collect()))
                 .flatten(),
             largest_host: hosts.iter().map(Vec::len).max().unwrap_or(1),
-            crowded: crowded && !distant,
+            crowded_cores: crowded_cores.filter(|_| !distant),
             reproducible: settings.reproducible,
             tuning: settings.tuning,
             hosts,
@@ -88,6 +88,12 @@ impl Layout {
             gateways,
             distant,
         }
+    }
+
+    /// If so, total work is what counts.
+    #[inline]
+    pub fn is_crowded(&self) -> bool {
+        self.crowded_cores.is_some()
     }
 
     #[inline]

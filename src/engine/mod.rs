@@ -12,7 +12,10 @@ pub(crate) use idler::{Idler, Stage};
 pub(crate) use layout::{Layout, Team};
 pub(crate) use steps::{Buffer, Steps};
 
-use crate::{control::Evidence, signature::Signature};
+use crate::{
+    control::Evidence,
+    signature::{Digest, Head, Signature},
+};
 use allhands_transports::{Link, shared::Board};
 use lane::Lane;
 
@@ -27,6 +30,15 @@ impl Fault {
     #[cold]
     pub fn proof(kind: crate::ErrorKind, culprits: Vec<usize>, deed: String) -> Self {
         Evidence::Proof(kind, culprits, deed).into()
+    }
+
+    /// `peer` sent `theirs` during the call `mine`, whose head differs.
+    #[cold]
+    fn disagreement(peer: usize, theirs: Head, mine: Signature) -> Self {
+        match theirs.call(mine) {
+            call if call == mine => Evidence::Diverged(peer).into(),
+            call => Evidence::Disagrees(peer, call).into(),
+        }
     }
 
     #[cold]
@@ -78,12 +90,14 @@ pub(crate) struct Engine {
     pub board: Option<Board>,
     /// The current call, or the last.
     pub signature: Signature,
+    head: Head,
+    digest: Digest,
     /// What it used, for people to read.
     pub algorithm: &'static str,
     pub scratch: Scratch,
     /// Lent to one algorithm at a time, for lists of ranks.
     pub peers: Vec<usize>,
-    /// Lent likewise, for half floats that travel as f32.
+    /// Lent likewise, as a buffer for a call within a call.
     pub wide: Vec<f32>,
     lanes: Vec<Option<Lane>>,
     /// The peers whose lanes have work.
@@ -99,12 +113,23 @@ impl Engine {
             idler,
             board,
             signature: Signature([0; 4]),
+            head: Head::default(),
+            digest: Digest::default(),
             algorithm,
             scratch,
             peers,
             wide,
             lanes,
             active,
+        }
+    }
+
+    /// Makes `call` the current one.
+    #[inline]
+    pub fn enter(&mut self, call: Signature, synchronises: bool) {
+        (self.signature, self.head) = (call, Head::new(call, self.digest));
+        if !synchronises {
+            self.digest.add(call);
         }
     }
 

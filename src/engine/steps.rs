@@ -4,7 +4,11 @@ use super::{
     Engine, Fault, Flow, Layout, Stage,
     lane::{Lane, Memory, Transfer},
 };
-use crate::{control::Evidence, reduce::Kernel, signature::Signature};
+use crate::{
+    control::Evidence,
+    reduce::Kernel,
+    signature::{Head, Signature},
+};
 use allhands_transports::Interest;
 use std::ops::Range;
 
@@ -58,6 +62,34 @@ impl Steps<'_> {
         self.lane(from).recvs.push(call, Transfer { buffer, range, ticket });
     }
 
+    /// Sends a range of the input, at once if it is short and otherwise through the queue.
+    #[inline(always)]
+    pub fn send_eagerly(&mut self, to: usize, range: Range<usize>) {
+        let Engine { lanes, signature, head, .. } = &mut *self.engine;
+        let body = &self.input.unwrap_or(self.output)[range.clone()];
+        if !lanes[to].as_mut().is_some_and(|lane| lane.send_line(signature.number(), head, body)) {
+            self.send(to, Buffer::Input, range);
+        }
+    }
+
+    /// Like [`recv`](Self::recv), but the range may be written before this returns.
+    #[inline(always)]
+    pub fn recv_eagerly(&mut self, from: usize, buffer: Buffer, range: Range<usize>) {
+        let Engine { lanes, signature, head, scratch, .. } = &mut *self.engine;
+        let target = if buffer == Buffer::Scratch { scratch.bytes() } else { &mut *self.output };
+        let body = &mut target[range.clone()];
+        if !lanes[from].as_mut().is_some_and(|lane| lane.recv_line(signature.number(), head, body))
+        {
+            self.recv(from, buffer, range);
+        }
+    }
+
+    /// Whether [`finish`](Self::finish) has anything to do.
+    #[inline]
+    pub fn is_unfinished(&mut self) -> bool {
+        !self.engine.active.is_empty() || self.engine.idler.tired(0)
+    }
+
     /// Copies a range of the input to `to` in the output, unless the call works in place.
     #[inline]
     pub fn copy(&mut self, from: Range<usize>, to: usize) {
@@ -107,9 +139,9 @@ impl Steps<'_> {
             let (moved, done) = self.advance(ticket)?;
             if moved > 0 {
                 stage = Stage::default();
-                if self.engine.idler.tired(moved) {
-                    self.engine.idler.rest().await?;
-                }
+            }
+            if (moved > 0 || done) && self.engine.idler.tired(moved) {
+                self.engine.idler.rest().await?;
             }
             if done {
                 return Ok(());
@@ -126,19 +158,19 @@ impl Steps<'_> {
     /// Tries each lane once. Returns the bytes moved, and whether the wait is over.
     #[inline]
     fn advance(&mut self, ticket: Option<usize>) -> Flow<(usize, bool)> {
-        let Engine { lanes, active, signature, scratch, .. } = &mut *self.engine;
+        let Engine { lanes, active, signature, head, scratch, .. } = &mut *self.engine;
         let mut memory =
             Memory { input: self.input, output: self.output, scratch: scratch.bytes() };
         let (mut moved, mut done, mut kept) = (0, true, 0);
         // All sends go first, since the peers are waiting for them.
         for &peer in active.iter() {
             let Some(lane) = &mut lanes[peer] else { continue };
-            moved += lane.send(peer, signature, &memory)?;
+            moved += lane.send(peer, head, &memory)?;
         }
         for index in 0..active.len() {
             let peer = active[index];
             let Some(lane) = &mut lanes[peer] else { continue };
-            moved += lane.recv(peer, signature, &mut memory)?;
+            moved += lane.recv(peer, (signature, head), &mut memory)?;
             let next = lane.recvs.transfers.front();
             if ticket.is_none() && next.is_none() && lane.sends.transfers.is_empty() {
                 lane.listed = !lane.link.settle().map_err(|error| Fault::link(peer, &error))?;
@@ -191,12 +223,12 @@ impl Steps<'_> {
     /// It spins here, outside any future, because that is all that a fast round takes.
     #[inline]
     pub fn post(&mut self, bytes: usize) -> Flow<bool> {
-        let Engine { board: Some(board), signature, idler, .. } = &mut *self.engine else {
+        let Engine { board: Some(board), signature, head, idler, .. } = &mut *self.engine else {
             return Ok(false);
         };
-        board.post(&signature.0);
+        board.post(&head.0);
         for _ in 0..idler.waiter.brief_spins() {
-            if complete(board, signature, self.layout)? {
+            if complete(board, (signature, head), self.layout)? {
                 return Ok(idler.tired(bytes));
             }
             std::hint::spin_loop();
@@ -207,11 +239,11 @@ impl Steps<'_> {
 
     /// Waits until every rank of the host has posted.
     pub async fn meet(&mut self) -> Flow {
-        let Engine { board: Some(board), signature, idler, .. } = &mut *self.engine else {
+        let Engine { board: Some(board), signature, head, idler, .. } = &mut *self.engine else {
             return Ok(());
         };
         let mut stage = Stage::default();
-        while !complete(board, signature, self.layout)? {
+        while !complete(board, (signature, head), self.layout)? {
             if idler.pause(&mut stage, |waiter| board.announce(waiter)) {
                 continue;
             }
@@ -242,10 +274,10 @@ impl Steps<'_> {
 #[inline]
 fn complete(
     board: &mut allhands_transports::shared::Board,
-    signature: &Signature,
+    (signature, mine): (&Signature, &Head),
     layout: &Layout,
 ) -> Flow<bool> {
-    board.complete(&signature.0).map_err(|(member, head)| {
-        Evidence::Disagrees(layout.host.ranks[member], Signature(head)).into()
+    board.complete(&mine.0).map_err(|(member, theirs)| {
+        Fault::disagreement(layout.host.ranks[member], Head(theirs), *signature)
     })
 }

@@ -38,8 +38,8 @@ impl Group {
         } else {
             signature.0[0] = self.number;
             self.number += 1;
-            self.engine.signature = signature;
             progress.enter(self.serial, signature, timeout_ms);
+            self.engine.enter(signature, operation.synchronises());
         }
         self.engine.idler.since = None;
         if let Some(recorder) = &mut self.recorder {

@@ -21,8 +21,8 @@ impl Group {
     /// renumbered in the old order, and works again.
     ///
     /// It waits, up to the call timeout, for every rank that is alive and not at fault. It needs
-    /// neither rank 0 nor the store, and carries on through further failures. Groups that were
-    /// split from this one stay poisoned: split again. `docs/elastic.md` shows the whole pattern.
+    /// neither rank 0 nor the store, and carries on through further failures. It poisons the groups
+    /// that were split from this one: split again. `docs/elastic.md` shows the whole pattern.
     ///
     /// # Errors
     /// [`ErrorKind::NoQuorum`] unless the survivors are more than half of the ranks not known to have
@@ -36,6 +36,8 @@ impl Group {
         // With no failure yet, this shows a rank that left, or that makes another call, to all.
         let _ = self.barrier_as(Operation::Shrink).await;
         self.next_timeout_ms = window;
+        // Ranks that wait for this one in a related group must come here too.
+        self.watch().fail_family();
         self.regroup(Vec::new()).await.map_err(|error| error.during("shrink failed"))
     }
 

@@ -97,16 +97,17 @@ impl<T: Data> Incoming<'_, T> {
 
     #[cold]
     fn mismatch(&self, peer: usize, me: usize, envelope: Envelope) -> Fault {
-        let wanted = self
-            .buffer
-            .as_ref()
-            .map_or(String::new(), |buffer| format!("{} bytes of ", size_of_val(*buffer)));
+        let (element, tag) = (TypeTag::of::<T>(), self.tag);
+        let (sent, wanted) = match &self.buffer {
+            Some(buffer) if envelope.element == element => {
+                let count = envelope.bytes / size_of::<T>().max(1) as u64;
+                (count.to_string(), format!("{} of {}", buffer.len(), element.name()))
+            }
+            _ => (format!("{} bytes", envelope.bytes), element.name()),
+        };
         let deed = format!(
-            "disagree on a message with tag {}: rank {peer} sent {} bytes of {}, and rank {me} asked for {wanted}{}",
-            self.tag,
-            envelope.bytes,
+            "disagree on a message with tag {tag}: rank {peer} sent {sent} of {}, and rank {me} asked for {wanted}",
             envelope.element.name(),
-            TypeTag::of::<T>().name(),
         );
         Fault::proof(ErrorKind::Mismatch, vec![me, peer], deed)
     }

@@ -45,7 +45,7 @@ use std::{
 /// let worst_loss = group.allreduce_one(0.25_f32, Max).await?;
 /// let row_counts = group.allgather_one(1000_u64).await?;
 /// assert_eq!(row_counts.len(), group.size());
-/// # allhands::Result::Ok(()) }).unwrap();
+/// # Ok::<_, allhands::Error>(()) }).unwrap();
 /// ```
 ///
 /// # Errors
@@ -131,19 +131,17 @@ impl Group {
         let (endpoint, size) = (seat.node.endpoint(), roster.members.len());
         let absent = || Error::new(ErrorKind::Corrupt, "this rank is not in its group's roster");
         let rank = roster.rank_of(endpoint.contact().id).ok_or_else(absent)?;
-        let crowded = seat
-            .census
-            .rank_of(endpoint.contact().id)
-            .is_some_and(|rank| seat.census.is_crowded(rank));
+        let counted = seat.census.rank_of(endpoint.contact().id);
+        let (ranks, cores) = counted.map_or((1, 1), |rank| seat.census.ranks_and_cores(rank));
         let watch = Watch::start(endpoint.clone(), roster, rank, family)?;
-        let mut waiter = Waiter::new(watch.bell.clone(), !crowded, endpoint.runtime())
+        let mut waiter = Waiter::new(watch.bell.clone(), ranks.div_ceil(cores), endpoint.runtime())
             .inspect_err(|_| watch.close(None))?;
         waiter.set_blocking(seat.blocking);
         let heads: Vec<usize> = (0..size).collect();
         let (recorder, number, serial, next_timeout_ms, poison, offsets, counts, pack, worker) =
             Default::default();
         Ok(Self {
-            layout: Layout::new(rank, &heads, &watch.roster, false, &seat.settings),
+            layout: Layout::new(rank, &heads, &watch.roster, None, &seat.settings),
             post: Post::start(&watch),
             lineage: Lineage {
                 watch: Arc::new(Arc::downgrade(&watch).into()),
@@ -165,7 +163,8 @@ impl Group {
     }
 
     pub(crate) fn set_hosts(&mut self, heads: &[usize]) {
-        let crowded = self.seat.census.is_crowded(0);
+        let (ranks, cores) = self.seat.census.ranks_and_cores(0);
+        let crowded = (ranks > cores).then_some(cores);
         self.layout =
             Layout::new(self.rank(), heads, &self.watch().roster, crowded, &self.seat.settings);
     }

@@ -9,8 +9,8 @@ impl Group {
     /// their rank here. Every rank must call it. A rank with no use for its group can drop it.
     ///
     /// Each group has its own links and its own order of calls, so calls on two groups can run at
-    /// the same time. They fail together: a failure in one poisons all that were made from the same
-    /// original.
+    /// the same time. A failure poisons every group that holds a rank at fault. The others go on
+    /// until one of their ranks leaves or starts to [`shrink`](Self::shrink), and then give the same cause.
     pub async fn split(&mut self, colour: u64, key: i64) -> Result<Self> {
         let (salt, mut choices) = (self.number.to_le_bytes(), vec![[0; 2]; self.size()]);
         self.allgather_as(Operation::Split, &[[colour, key as u64]], &mut choices).await?;
@@ -24,7 +24,7 @@ impl Group {
         let seat = Seat { store: None, ..self.seat.clone() };
         let mut group = Self::unformed(seat, Arc::new(roster), watch.family.clone())?;
         // A verdict from before the new group joined the family has not reached it.
-        watch.share_verdict();
+        watch.fail_family();
         group.wire().await?;
         group.lineage.former = ranks.into_iter().map(Some).collect();
         Ok(group)

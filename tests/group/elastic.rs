@@ -99,11 +99,13 @@ fn a_rank_given_up_for_dead_is_told_so_when_it_wakes() {
             let mut group = Member::built(rank.builder().liveness_timeout(SHORT_LIVENESS), &rank);
             println!("ready");
             await_cue(&rank, "stopped");
-            failure(call!(group.barrier()));
+            // The one that was stopped may find all that this call needs waiting for it.
+            let barrier = call!(group.barrier());
             if rank.rank() == 0 {
                 assert_eq!(failure(call!(group.shrink())).kind(), ErrorKind::Evicted);
                 return cue(&rank, "told");
             }
+            failure(barrier);
             call!(group.shrink()).unwrap();
             println!("shrunk");
             if !others_have_finished {

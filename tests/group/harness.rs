@@ -9,6 +9,7 @@ use allhands::{
 use std::{
     fmt::Debug,
     fs,
+    io::{BufRead, BufReader},
     net::{Ipv4Addr, TcpListener},
     ops::RangeInclusive,
     sync::Arc,
@@ -278,14 +279,16 @@ pub fn free_ports(count: u16) -> RangeInclusive<u16> {
 /// The IPv4 addresses and ports that this process listens on.
 pub fn listeners() -> Vec<(Ipv4Addr, u16)> {
     let ours = support::descriptors("self");
-    let parse = |line: &str| {
+    let parse = |line: String| {
         let fields: Vec<&str> = line.split_whitespace().collect();
         let (address, port) = fields[1].split_once(':')?;
         let address = u32::from_str_radix(address, 16).ok()?.to_ne_bytes().into();
-        let listening = fields[3] == "0A" && ours.contains(&format!("socket:[{}]", fields[9]));
-        listening.then_some((address, u16::from_str_radix(port, 16).ok()?))
+        ours.contains(&format!("socket:[{}]", fields[9]))
+            .then_some((address, u16::from_str_radix(port, 16).ok()?))
     };
-    fs::read_to_string("/proc/self/net/tcp").unwrap().lines().filter_map(parse).collect()
+    // Listeners come first, and the connections after them can run to megabytes.
+    let lines = BufReader::new(fs::File::open("/proc/self/net/tcp").unwrap()).lines().skip(1);
+    lines.map(Result::unwrap).take_while(|line| line.contains(" 0A ")).filter_map(parse).collect()
 }
 
 /// What a process could leak: its descriptors, threads and shared mappings.

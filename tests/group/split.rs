@@ -1,6 +1,8 @@
 //! Groups made from groups.
 
-use crate::harness::{FOUR, MIXED, Member, Placement, assert_verdict, on_each, processes};
+use crate::harness::{
+    FOUR, MIXED, Member, Placement, assert_says, assert_verdict, on_each, processes,
+};
 use crate::support::{kill_self, meet};
 use allhands::ErrorKind;
 use fastrand::Rng;
@@ -77,5 +79,43 @@ fn a_death_reaches_every_group_of_that_rank_and_no_other() {
             2 => drop(assert_verdict(call!(half.barrier()), ErrorKind::Exited, &[1])),
             _ => half.assert_works(),
         }
+    });
+}
+
+#[test]
+fn a_rank_that_goes_after_a_failure_elsewhere_is_not_blamed() {
+    processes(3, &[1, 2], |rank| {
+        let mut whole = Member::of(&rank);
+        let mut first = whole.split(u64::from(rank.rank() == 2), 0);
+        let mut second = whole.split(u64::from(rank.rank() == 0), 0);
+        drop(whole);
+        meet(&rank, "split");
+        match rank.rank() {
+            0 => assert_says(
+                &assert_verdict(call!(first.barrier()), ErrorKind::Exited, &[]),
+                &["outside this group"],
+            ),
+            1 => drop(assert_verdict(call!(second.barrier()), ErrorKind::Exited, &[1])),
+            _ => {}
+        }
+        if rank.rank() > 0 {
+            kill_self();
+        }
+    });
+}
+
+#[test]
+fn a_shrink_frees_the_ranks_that_wait_in_a_part() {
+    processes(3, &[2], |rank| {
+        let mut whole = Member::of(&rank);
+        let mut part = whole.split(rank.rank() as u64 / 2, 0);
+        meet(&rank, "split");
+        match rank.rank() {
+            0 => drop(assert_verdict(call!(part.barrier()), ErrorKind::Exited, &[])),
+            1 => drop(assert_verdict(call!(whole.barrier()), ErrorKind::Exited, &[2])),
+            _ => kill_self(),
+        }
+        call!(whole.shrink()).unwrap();
+        whole.assert_works();
     });
 }

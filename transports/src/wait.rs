@@ -17,9 +17,14 @@ const SPIN: Duration = Duration::from_micros(100);
 /// Reading the clock costs as much as a look at shared memory.
 const SPINS_PER_CLOCK: u32 = 32;
 const YIELDS: u32 = 48;
-/// A yield this slow gave a whole time slice to an unrelated program.
+/// A yield this slow, for each of up to four ranks that share the core, gave a whole time slice to
+/// an unrelated program.
 const SLOW_YIELD: Duration = Duration::from_micros(500);
-const YIELD_BAN: Duration = Duration::from_millis(100);
+/// One slow yield may be a hiccup, so the ban starts short and grows while they keep coming.
+const SHORTEST_BAN: Duration = Duration::from_millis(1);
+const LONGEST_BAN: Duration = Duration::from_millis(256);
+/// This many fast yields in a row show that the other program has gone.
+const TRUSTED: u32 = 64;
 
 /// What a link is waited on for.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -45,8 +50,11 @@ pub struct Waiter {
     bell: Arc<Bell>,
     doorbell: Option<Doorbell>,
     may_spin: bool,
+    slow_yield: Duration,
     blocking: bool,
     yield_ban: Option<Instant>,
+    last_ban: Duration,
+    fast_yields: u32,
     subscribed: Vec<libc::pollfd>,
     /// A poll set that holds sockets only during a park, so that no packet wakes a reactor while
     /// the caller spins.
@@ -55,7 +63,7 @@ pub struct Waiter {
 
 impl Waiter {
     /// An async park is woken by `reactor`, so the caller's executor can be of any kind.
-    pub fn new(bell: Arc<Bell>, may_spin: bool, reactor: &Handle) -> io::Result<Self> {
+    pub fn new(bell: Arc<Bell>, ranks_per_core: usize, reactor: &Handle) -> io::Result<Self> {
         let _inside = reactor.enter();
         let (set, readable) = (mio::Poll::new()?, tokio::io::Interest::READABLE);
         // SAFETY: the poll set owns its descriptor, and is never replaced.
@@ -65,9 +73,12 @@ impl Waiter {
         Ok(Self {
             bell,
             doorbell: None,
-            may_spin,
+            may_spin: ranks_per_core <= 1,
+            slow_yield: SLOW_YIELD * ranks_per_core.clamp(1, 4) as u32,
             blocking: false,
             yield_ban: None,
+            last_ban: Duration::ZERO,
+            fast_yields: 0,
             subscribed,
             parking,
         })
@@ -132,7 +143,13 @@ impl Waiter {
         patience.yields += 1;
         std::thread::yield_now();
         let after = Instant::now();
-        self.yield_ban = (after - before > SLOW_YIELD).then(|| after + YIELD_BAN);
+        if after - before > self.slow_yield {
+            let recurs = std::mem::take(&mut self.fast_yields) < TRUSTED;
+            self.last_ban = (self.last_ban * 4 * recurs.into()).clamp(SHORTEST_BAN, LONGEST_BAN);
+            self.yield_ban = Some(after + self.last_ban);
+        } else {
+            self.fast_yields = self.fast_yields.saturating_add(1);
+        }
         true
     }
 

@@ -67,6 +67,16 @@ fn different_roots_show_by_the_next_call() {
 }
 
 #[test]
+fn two_roots_show_in_a_group_too_large_for_all_pairs_to_talk() {
+    processes(12, &[], |rank| {
+        let mut group = Member::of(&rank);
+        let first = call!(group.broadcast(&mut [0u8], if rank.rank() == 11 { 11 } else { 0 }));
+        let error = assert_verdict(first.and_then(|()| call!(group.barrier())), Mismatch, &[11]);
+        assert_says(&error, &["root 0", "root 11"]);
+    });
+}
+
+#[test]
 fn different_counts_with_the_same_total_are_a_mismatch() {
     assert_mismatch(&["allgatherv"], |group, odd| {
         let counts = if odd { [1, 3, 2, 2] } else { [2; 4] };

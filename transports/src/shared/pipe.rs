@@ -17,6 +17,8 @@ use std::{
 
 const LINE: usize = 64;
 const LINES: u64 = 128;
+/// How many lines ahead the writer asks for the next.
+const AHEAD: u64 = 4;
 const INLINE: usize = LINE - 8;
 /// The reader's position, then the lines.
 pub(super) const CONTROL: usize = APART + LINES as usize * LINE;
@@ -106,43 +108,72 @@ impl Pipe {
         }
     }
 
+    /// Looks at how far the reader has got.
+    fn refresh(&mut self) -> io::Result<()> {
+        let [lines, bytes] = self.mapping.words(self.outgoing).each_ref().map(|w| w.load(Acquire));
+        let bytes_fit = (self.freed.bytes..=self.written.bytes).contains(&bytes);
+        if !bytes_fit || !(self.freed.lines..=self.written.lines).contains(&lines) {
+            return Err(InvalidData.into());
+        }
+        self.freed = Position { lines, bytes };
+        Ok(())
+    }
+
     #[inline]
     pub(crate) fn send(&mut self, head: &[u8], body: &[u8]) -> io::Result<usize> {
-        let capacity = self.mapping.geometry.ring;
         let wanted = (head.len() + body.len()).min(PIECE);
         if self.room(wanted) < wanted {
-            let [lines, bytes] =
-                self.mapping.words(self.outgoing).each_ref().map(|w| w.load(Acquire));
-            let bytes_fit = (self.freed.bytes..=self.written.bytes).contains(&bytes);
-            if !bytes_fit || !(self.freed.lines..=self.written.lines).contains(&lines) {
-                return Err(InvalidData.into());
-            }
-            self.freed = Position { lines, bytes };
+            self.refresh()?;
         }
         let length = self.room(wanted);
-        if length == 0 {
-            return Ok(0);
+        if length > 0 {
+            self.write(head, body, length);
         }
-        let at = self.written.contents(self.outgoing, capacity, length);
+        Ok(length)
+    }
+
+    /// Sends all of `head` and `body` in one cache line, or else nothing.
+    #[inline(always)]
+    pub fn send_line(&mut self, head: &[u8], body: &[u8]) -> bool {
+        let length = head.len() + body.len();
+        let fits = (1..=INLINE).contains(&length)
+            && (self.room(length) > 0 || self.refresh().is_ok() && self.room(length) > 0);
+        if fits {
+            self.write(head, body, length);
+        }
+        fits
+    }
+
+    /// `length` must be within `room`.
+    #[inline(always)]
+    fn write(&mut self, head: &[u8], body: &[u8], length: usize) {
+        let at = self.written.contents(self.outgoing, self.mapping.geometry.ring, length);
         // SAFETY: `room` keeps to what the reader has freed, and it reads none of that before the
         // stamp below.
         join(unsafe { self.mapping.bytes_mut(at, length) }, head, body);
         let [word] = self.mapping.words(self.written.line(self.outgoing));
         word.store(u64::from(self.written.stamp()) << 32 | length as u64, Release);
         self.written.advance(length);
+        // The fence in `wake` waits for the line, which is quick only if it is here already.
+        let ahead = Position { lines: self.written.lines + AHEAD, ..self.written };
+        if ahead.lines - self.freed.lines < LINES {
+            self.mapping.prefetch_to_write(ahead.line(self.outgoing));
+        }
         self.mapping.wake([self.peer].into_iter());
-        Ok(length)
+    }
+
+    /// The length of the next write, if it has come.
+    #[inline(always)]
+    fn announced(&self) -> Option<usize> {
+        let [word] = self.mapping.words(self.read.line(self.incoming));
+        let word = word.load(Acquire);
+        ((word >> 32) as u32 == self.read.stamp()).then_some(word as u32 as usize)
     }
 
     #[inline]
     pub(crate) fn recv(&mut self, head: &mut [u8], body: &mut [u8]) -> io::Result<usize> {
         let capacity = self.mapping.geometry.ring;
-        let [word] = self.mapping.words(self.read.line(self.incoming));
-        let word = word.load(Acquire);
-        if (word >> 32) as u32 != self.read.stamp() {
-            return Ok(0);
-        }
-        let length = word as u32 as usize;
+        let Some(length) = self.announced() else { return Ok(0) };
         if length <= self.taken || length > capacity - self.read.within(capacity) {
             return Err(InvalidData.into());
         }
@@ -151,17 +182,37 @@ impl Pipe {
         let moved = spread(&unsafe { self.mapping.bytes(at, length) }[self.taken..], head, body);
         self.taken += moved;
         if self.taken == length {
-            self.taken = 0;
-            self.read.advance(length);
-            // Freeing costs a fence, so short writes are freed a quarter of the queue at a time.
-            if length > INLINE || self.read.lines.is_multiple_of(LINES / 4) {
-                let [lines, bytes] = self.mapping.words(self.incoming);
-                lines.store(self.read.lines, Release);
-                bytes.store(self.read.bytes, Release);
-                self.mapping.wake([self.peer].into_iter());
-            }
+            self.free(length);
         }
         Ok(moved)
+    }
+
+    /// Fills `body`, if the next write is one cache line with exactly `head` and such a body.
+    #[inline(always)]
+    pub fn recv_line(&mut self, head: &[u8], body: &mut [u8]) -> bool {
+        let length = head.len() + body.len();
+        if length > INLINE || self.taken > 0 || self.announced() != Some(length) {
+            return false;
+        }
+        // SAFETY: as in `recv`.
+        let line = unsafe { self.mapping.bytes(self.read.line(self.incoming) + 8, length) };
+        let Some(payload) = line.strip_prefix(head) else { return false };
+        body.copy_from_slice(payload);
+        self.free(length);
+        true
+    }
+
+    #[inline(always)]
+    fn free(&mut self, length: usize) {
+        self.taken = 0;
+        self.read.advance(length);
+        // Freeing costs a fence, so short writes are freed a quarter of the queue at a time.
+        if length > INLINE || self.read.lines.is_multiple_of(LINES / 4) {
+            let [lines, bytes] = self.mapping.words(self.incoming);
+            lines.store(self.read.lines, Release);
+            bytes.store(self.read.bytes, Release);
+            self.mapping.wake([self.peer].into_iter());
+        }
     }
 
     #[cfg(test)]

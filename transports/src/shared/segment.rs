@@ -105,6 +105,17 @@ impl Mapping {
         unsafe { slice::from_raw_parts_mut(self.at(offset, length), length) }
     }
 
+    /// Starts to bring a cache line to this core, where the processor has a hint for that.
+    #[inline]
+    pub fn prefetch_to_write(&self, offset: usize) {
+        let _line = self.at(offset, 1);
+        // SAFETY: the hint changes no memory and cannot fault.
+        #[cfg(target_arch = "x86_64")]
+        unsafe {
+            std::arch::asm!("prefetchw [{}]", in(reg) _line, options(nostack, readonly, preserves_flags));
+        }
+    }
+
     #[inline]
     fn flag(&self, member: usize) -> &AtomicU64 {
         &self.words::<1>(member * APART)[0]
