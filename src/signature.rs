@@ -139,7 +139,7 @@ impl Digest {
         let mix = |hash: u64, word: u64| {
             (hash.rotate_left(29) ^ word).wrapping_mul(0x9e37_79b9_7f4a_7c15)
         };
-        self.0 = mix(call.0.into_iter().fold(self.0, mix), 0);
+        self.0 = call.0.into_iter().chain([0]).fold(self.0, mix);
     }
 }
 

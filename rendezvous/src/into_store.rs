@@ -32,5 +32,5 @@ macro_rules! named_by {
     )*};
 }
 
-named_by!(&str, &String, String => |url, secret| open(url.as_ref(), secret));
+named_by!(&str, &String, String => |url, secret| open(&url[..], secret));
 named_by!(&Path, &PathBuf, PathBuf => |path, _| open_folder(path));

@@ -65,6 +65,8 @@ struct State {
     spares: Vec<OwnedWriteHalf>,
     due: Instant,
     closed: bool,
+    /// How many attempts to regroup have begun.
+    attempts: u64,
 }
 
 struct Outlet {
@@ -84,7 +86,14 @@ impl Watch {
             roster.members.iter().map(|member| member.liveness).fold(FOREVER, Duration::min);
         let (machine, started) = (Machine::new(rank, size, liveness), Instant::now());
         let (chores, outlets, spares, reschedule, changed, closing) = Default::default();
-        let state = Mutex::new(State { machine, outlets, spares, due: started, closed: false });
+        let state = Mutex::new(State {
+            machine,
+            outlets,
+            spares,
+            due: started,
+            closed: false,
+            attempts: 0,
+        });
         let (progress, bell, pid) =
             (Progress::new(size), Arc::new(Bell::new()?), std::process::id());
         let watch = Arc::new(Self {
@@ -362,14 +371,23 @@ impl Watch {
 
     /// Agrees with the others on the next group. Dropping the future withdraws this rank.
     pub async fn regroup(self: &Arc<Self>, attempt: Attempt) -> Result<Plan> {
-        struct Candidacy<'a>(&'a Arc<Watch>);
+        struct Candidacy<'a>(&'a Arc<Watch>, u64);
         impl Drop for Candidacy<'_> {
             fn drop(&mut self) {
-                self.0.step(false, |state| state.machine.regroup(None));
+                self.0.step(false, |state| {
+                    // A retry may have begun before this drop.
+                    if state.attempts == self.1 {
+                        state.machine.regroup(None);
+                    }
+                });
             }
         }
-        let _candidacy = Candidacy(self);
-        self.step(false, |state| state.machine.regroup(Some(attempt)));
+        let mut candidacy = Candidacy(self, 0);
+        self.step(false, |state| {
+            state.attempts += 1;
+            candidacy.1 = state.attempts;
+            state.machine.regroup(Some(attempt));
+        });
         self.until(Machine::outcome).await
     }
 

@@ -51,6 +51,7 @@ impl Idler {
             self.watch.bell.ring();
         }
         if let Err(error) = self.waiter.park().await {
+            self.check()?;
             return Err(Fault::proof(
                 ErrorKind::System,
                 vec![self.watch.rank],

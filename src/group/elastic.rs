@@ -21,8 +21,9 @@ impl Group {
     /// renumbered in the old order, and works again.
     ///
     /// It waits, up to the call timeout, for every rank that is alive and not at fault. It needs
-    /// neither rank 0 nor the store, and carries on through further failures. It poisons the groups
-    /// that were split from this one: split again. `docs/elastic.md` shows the whole pattern.
+    /// neither rank 0 nor the store, and carries on through further failures. It discards messages
+    /// that were sent and not received, and poisons the groups that were split from this one: split
+    /// again. `docs/elastic.md` shows the whole pattern.
     ///
     /// # Errors
     /// [`ErrorKind::NoQuorum`] unless the survivors are more than half of the ranks not known to have
@@ -47,6 +48,10 @@ impl Group {
     /// Newcomers can apply from the first call on. Ranks that fail meanwhile are left out, as in
     /// [`shrink`](Self::shrink), whose errors and cancel safety apply. It returns 0 only if the group
     /// is unchanged: if it regrouped and every newcomer was lost, it returns 1.
+    ///
+    /// # Errors
+    /// Also [`ErrorKind::Argument`] if newcomers wait while a message has been sent and not received,
+    /// since it would be lost. The group stays usable, and the newcomers go on waiting.
     pub async fn grow(&mut self) -> Result<usize> {
         self.admit(None).await
     }
@@ -113,6 +118,10 @@ impl Group {
                 Err(Error::new(ErrorKind::NoQuorum, text).during("grow_to failed"))
             }
             (_, newcomers) => {
+                let unreceived = self.allreduce_one(self.unreceived, Op::Sum).await?;
+                check(unreceived == 0, operation, || {
+                    format!("newcomers wait, but {unreceived} sent messages must be received first")
+                })?;
                 self.regroup(newcomers).await.map_err(|error| error.during("grow failed"))?;
                 Ok(self.lineage.former.iter().filter(|former| former.is_none()).count().max(1))
             }

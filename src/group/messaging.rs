@@ -6,7 +6,7 @@ use crate::{
     control::Evidence,
     engine::{Fault, Flow, Stage},
     messages::{Envelope, Letter, Post},
-    reduce::{Received, TypeTag},
+    reduce::{Staging, TypeTag},
     signature::{Operation, Signature},
 };
 use bytemuck::{bytes_of, cast_slice};
@@ -52,6 +52,7 @@ struct Incoming<'a, T: Data> {
     /// The user's buffer, or else `owned` is made to measure.
     buffer: Option<&'a mut [T]>,
     owned: Vec<T>,
+    staging: Staging,
     /// Once it is found: its envelope, and how many bytes are in place.
     found: Option<(Envelope, usize)>,
 }
@@ -92,7 +93,7 @@ impl<T: Data> Incoming<'_, T> {
 
     #[inline]
     fn target(&mut self, range: std::ops::Range<usize>) -> &mut [u8] {
-        &mut Received::unchecked(self.buffer.as_deref_mut().unwrap_or(&mut self.owned))[range]
+        &mut self.staging.bytes(self.buffer.as_deref_mut().unwrap_or(&mut self.owned))[range]
     }
 
     #[cold]
@@ -120,7 +121,6 @@ impl<T: Data> Drop for Incoming<'_, T> {
             let bytes = self.target(0..filled).to_vec();
             self.post.lock().put_back(peer, Letter { envelope, bytes });
         }
-        drop(Received::new(self.buffer.as_deref_mut().unwrap_or(&mut self.owned)));
     }
 }
 
@@ -192,6 +192,7 @@ impl Group {
         mut outgoing: Option<Outgoing<'_>>,
         wanted: Option<Wanted<'_, T>>,
     ) -> Result<(usize, Vec<T>)> {
+        let balance = i64::from(outgoing.is_some()) - i64::from(wanted.is_some());
         let (me, bytes) = (self.rank(), outgoing.as_ref().map_or(0, |it| it.bytes.len()));
         check(size_of::<T>() > 0, operation, || "a message cannot hold a type of no size".into())?;
         self.check_rank(operation, "receiver", outgoing.as_ref().map_or(me, |it| it.to))?;
@@ -211,14 +212,16 @@ impl Group {
             tag,
             buffer,
             owned: Vec::new(),
+            staging: Staging::default(),
             found: None,
         });
         let flow = transfer(post, &mut engine.idler, outgoing, incoming.as_mut()).await;
         let received = incoming.map_or((me, Vec::new()), |mut it| {
-            drop(Received::new(&mut it.owned));
+            it.staging.commit(it.buffer.as_deref_mut().unwrap_or(&mut it.owned));
             it.found = None;
             (it.from.unwrap_or(me), std::mem::take(&mut it.owned))
         });
+        call.group.unreceived += balance;
         if flow.is_ok() && call.finish_now() {
             Ok(received)
         } else {

@@ -75,6 +75,8 @@ pub struct Group {
     number: u64,
     /// Counts collective calls and messages.
     serial: u64,
+    /// The messages that this rank has sent, less those that it has received.
+    unreceived: i64,
     timeout_ms: u64,
     next_timeout_ms: Option<u64>,
     poison: Option<Error>,
@@ -153,6 +155,7 @@ impl Group {
             recorder,
             number,
             serial,
+            unreceived: 0,
             next_timeout_ms,
             poison,
             offsets,

@@ -12,7 +12,7 @@ use std::{collections::VecDeque, io, ops::Range};
 /// A short read fetches this much, so that an envelope and a short message take one system call.
 const READ_AHEAD: usize = 512;
 /// Unasked bytes are read this many at a time.
-const CHUNK: usize = 256 << 10;
+const CHUNK: usize = 64 << 10;
 /// A sender may have this many envelopes here even when the limit is reached, so that a message
 /// which is asked for gets past other senders' that are not.
 const ENVELOPES: usize = 16;

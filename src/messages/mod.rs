@@ -144,7 +144,13 @@ async fn dial(post: Weak<Mutex<Post>>, watch: Arc<Watch>, peer: usize) {
     {
         return deliver(&post, &watch, peer, stream, false);
     }
-    watch.report(Evidence::Lost(peer));
+    // If the peer dialled too, it may have finished on its own link and left.
+    let needed = post.upgrade().is_some_and(|post| {
+        let inbox = &mut post.lock().inboxes[peer];
+        inbox.dialling = inbox.outlet().is_none();
+        inbox.dialling
+    });
+    if needed { watch.report(Evidence::Lost(peer)) } else { watch.bell.ring() }
 }
 
 /// The dialler waits for a receipt. So a rank that sends and exits has never used a link that the

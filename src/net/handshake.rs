@@ -11,8 +11,8 @@ use sha2::Sha256;
 
 const MAGIC: [u8; 8] = *b"allhands";
 /// Changes whenever ranks of two releases could misread each other. Data travels in the host's byte
-/// order, so a host of the other order reads another version here.
-pub(crate) const VERSION: u16 = 1;
+/// order and word size, so a host that differs in either has another version.
+pub(crate) const VERSION: u16 = if usize::BITS == 64 { 1 } else { 1 + (1 << 14) };
 
 type Tag = [u8; 32];
 

@@ -2,9 +2,11 @@
 
 use super::Scalar;
 use bytemuck::{CheckedBitPattern, NoUninit, Zeroable};
+use std::any::TypeId;
 
 /// A type that calls can move: every [`Element`](super::Element), and any struct of yours that
-/// derives [`bytemuck::Pod`].
+/// derives [`bytemuck::Pod`]. One that is not `Pod`, such as `bool`, is received into a copy and
+/// checked, which costs an allocation.
 pub trait Data: NoUninit + CheckedBitPattern + Zeroable + Send + Sync {}
 
 impl<T: NoUninit + CheckedBitPattern + Zeroable + Send + Sync> Data for T {}
@@ -17,7 +19,10 @@ pub(crate) struct TypeTag(pub u32);
 impl TypeTag {
     pub const NONE: Self = Self(0);
 
-    /// A built-in type is its code. Another is a hash of its name, above its size.
+    const CUSTOM: u32 = 1 << 31;
+    const LARGE: u32 = 1 << 30;
+
+    /// A built-in type is its code. Another is its size, below a hash of its name if there is room.
     #[inline]
     pub fn of<T: 'static>() -> Self {
         Scalar::find::<T>()
@@ -25,15 +30,20 @@ impl TypeTag {
     }
 
     fn custom(name: &str, size: usize) -> Self {
-        // Two programs may keep the same type in different modules, so only its last word counts.
-        let word = name.rsplit("::").next().unwrap_or(name);
-        Self(1 << 31 | (crate::fingerprint([word]) as u32) << 16 | size.min(0xffff) as u32)
+        if size > 0xffff {
+            return Self(Self::CUSTOM | Self::LARGE | size as u32);
+        }
+        // Two programs may keep the same type in different modules, so paths do not count.
+        let words = name.split_inclusive(|it: char| !it.is_alphanumeric() && it != '_');
+        let hash = crate::fingerprint(words.filter(|word| !word.ends_with(':')));
+        Self(Self::CUSTOM | ((hash >> 50) as u32) << 16 | size as u32)
     }
 
     /// Its Rust name. That of a user's type does not travel.
     pub fn name(self) -> String {
         match Scalar::ALL.get((self.0 as usize).wrapping_sub(1)) {
             Some(scalar) => scalar.name().to_owned(),
+            None if self.0 & Self::LARGE != 0 => format!("a {}-byte type", self.0 % Self::LARGE),
             None => format!("a {}-byte type ({:04x})", self.0 & 0xffff, self.0 >> 16),
         }
     }
@@ -46,39 +56,60 @@ impl From<Scalar> for TypeTag {
     }
 }
 
-/// A user's buffer, lent out as bytes. On drop it zeroes any element that is not a valid value,
-/// which for a `Pod` type compiles to nothing.
-pub(crate) struct Received<'a, T: Data>(&'a mut [T]);
+/// Lends out a user's buffer as bytes. A type with invalid bit patterns, such as `bool`, is
+/// received into a copy, so that its buffer is valid even if a future is leaked halfway.
+#[derive(Default)]
+pub(crate) struct Staging(Vec<u8>);
+
+impl Staging {
+    #[inline]
+    fn is_needed<T: Data>() -> bool {
+        TypeId::of::<T>() != TypeId::of::<T::Bits>()
+    }
+
+    #[inline]
+    #[allow(unsafe_code)]
+    pub fn bytes<'a, T: Data>(&'a mut self, buffer: &'a mut [T]) -> &'a mut [u8] {
+        if Self::is_needed::<T>() {
+            if self.0.is_empty() {
+                self.0.extend_from_slice(bytemuck::cast_slice(buffer));
+            }
+            return &mut self.0;
+        }
+        // SAFETY: `NoUninit` leaves no padding to expose, and `T` is its own `Bits`, which is
+        // `AnyBitPattern`.
+        unsafe { std::slice::from_raw_parts_mut(buffer.as_mut_ptr().cast(), size_of_val(buffer)) }
+    }
+
+    /// Writes the copy back, with zero for any element that is not a valid value.
+    #[inline]
+    pub fn commit<T: Data>(&self, buffer: &mut [T]) {
+        if Self::is_needed::<T>() {
+            for (to, bytes) in buffer.iter_mut().zip(self.0.chunks_exact(size_of::<T>().max(1))) {
+                *to = bytemuck::checked::try_pod_read_unaligned(bytes).unwrap_or(T::zeroed());
+            }
+        }
+    }
+}
+
+/// A buffer with its [`Staging`], which a drop commits.
+pub(crate) struct Received<'a, T: Data>(&'a mut [T], Staging);
 
 impl<'a, T: Data> Received<'a, T> {
     #[inline]
     pub fn new(buffer: &'a mut [T]) -> Self {
-        Self(buffer)
+        Self(buffer, Staging::default())
     }
 
     #[inline]
     pub fn bytes(&mut self) -> &mut [u8] {
-        Self::unchecked(self.0)
-    }
-
-    /// The caller must drop a `Received` over `buffer` before the user sees it again.
-    #[inline]
-    #[allow(unsafe_code)]
-    pub fn unchecked(buffer: &mut [T]) -> &mut [u8] {
-        // SAFETY: `NoUninit` leaves no padding to expose. The elements are not read as `T` until
-        // the drop below has made them valid. If a future that holds this is leaked instead, the
-        // bytes are still those of a peer's values of the same type.
-        unsafe { std::slice::from_raw_parts_mut(buffer.as_mut_ptr().cast(), size_of_val(buffer)) }
+        self.1.bytes(self.0)
     }
 }
 
 impl<T: Data> Drop for Received<'_, T> {
     #[inline]
     fn drop(&mut self) {
-        for element in self.bytes().chunks_exact_mut(size_of::<T>().max(1)) {
-            if !T::is_valid_bit_pattern(&bytemuck::pod_read_unaligned(element)) {
-                element.fill(0);
-            }
-        }
+        self.1.commit(self.0);
     }
 }

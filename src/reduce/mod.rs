@@ -6,7 +6,7 @@ mod kernels;
 mod op;
 
 pub use data::Data;
-pub(crate) use data::{Received, TypeTag};
+pub(crate) use data::{Received, Staging, TypeTag};
 pub use element::Element;
 pub(crate) use element::Scalar;
 pub(crate) use kernels::{Custom, kernel, narrow, widen};

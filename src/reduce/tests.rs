@@ -49,3 +49,22 @@ fn a_byte_that_is_no_bool_does_not_reach_the_user() {
     Received::new(&mut flags).bytes().copy_from_slice(&[1, 7, 0]);
     assert_eq!(flags, [true, false, false]);
 }
+
+#[test]
+fn a_leaked_buffer_of_bools_stays_valid() {
+    let mut flags = [true; 2];
+    let mut received = std::mem::ManuallyDrop::new(Received::new(&mut flags));
+    received.bytes().fill(7);
+    assert_eq!(bytemuck::cast::<_, [u8; 2]>(flags), [1, 1]);
+}
+
+#[test]
+fn types_differ_by_name_parameters_and_size_but_not_by_module() {
+    mod one {
+        pub struct Pair<A, B>(pub A, pub B);
+    }
+    struct Pair<A, B>(A, B);
+    assert_eq!(TypeTag::of::<Pair<f32, Op>>(), TypeTag::of::<one::Pair<f32, Op>>());
+    assert_ne!(TypeTag::of::<Pair<f32, Op>>(), TypeTag::of::<Pair<i32, Op>>());
+    assert_eq!(TypeTag::of::<[u8; 70_000]>().name(), "a 70000-byte type");
+}

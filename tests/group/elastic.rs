@@ -226,6 +226,28 @@ fn a_founder_admits_up_to_its_threshold_and_settles_for_its_minimum() {
 }
 
 #[test]
+fn growing_refuses_to_lose_a_message() {
+    let body = |rank: Rank| {
+        let mut group = newcomer().unwrap_or_else(|| {
+            let mut group = Member::of(&rank);
+            let quorum = Quorum::new(3, 3, Duration::MAX).unwrap();
+            call!(group.send(&[7], 1 - rank.rank(), 0)).unwrap();
+            let error = assert_verdict(call!(group.grow_to(quorum)), ErrorKind::Argument, &[]);
+            assert!(error.to_string().contains("2 sent messages"));
+            assert_eq!(call!(group.recv::<i32>(1 - rank.rank(), 0)).unwrap(), [7]);
+            assert_eq!(call!(group.grow_to(quorum)).unwrap(), 1);
+            group
+        });
+        group.assert_works();
+    };
+    supervise(2, body, |launcher| {
+        let mut ranks = launcher.start_all();
+        ranks.push(launcher.env("ALLHANDS_JOIN", "1").start(0));
+        assert_pass(&mut ranks, &[]);
+    });
+}
+
+#[test]
 fn a_newcomer_that_died_waiting_does_not_hurt_the_job() {
     let body = |rank: Rank| {
         println!("starting");

@@ -247,7 +247,7 @@ fn sixteen_jobs_share_a_store_fifty_times_over() {
         for round in 0..50 {
             let builder = Group::builder(rank.rank() % 2, 2).interface("lo");
             let mut group =
-                builder.job(&format!("job {job}/..")).blocking().connect(rank.store()).unwrap();
+                builder.job(format!("job {job}/..")).blocking().connect(rank.store()).unwrap();
             assert_eq!(group.allgather_one([job, round]).unwrap(), [[job, round]; 2]);
         }
     });

@@ -112,7 +112,7 @@ fn a_shrink_frees_the_ranks_that_wait_in_a_part() {
         meet(&rank, "split");
         match rank.rank() {
             0 => drop(assert_verdict(call!(part.barrier()), ErrorKind::Exited, &[])),
-            1 => drop(assert_verdict(call!(whole.barrier()), ErrorKind::Exited, &[2])),
+            1 => drop(assert_verdict(call!(whole.broadcast(&mut [0], 2)), ErrorKind::Exited, &[2])),
             _ => kill_self(),
         }
         call!(whole.shrink()).unwrap();

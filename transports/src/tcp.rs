@@ -72,8 +72,9 @@ fn moved(result: io::Result<usize>) -> io::Result<usize> {
 #[derive(Debug)]
 pub struct Stream {
     socket: Arc<TcpStream>,
-    /// Bytes sent since the kernel's queue was last seen empty.
-    unchecked: usize,
+    /// How many more bytes are known to fit the peer's window.
+    allowance: usize,
+    last_was_short: bool,
     settling: bool,
 }
 
@@ -81,7 +82,12 @@ impl Stream {
     /// Takes `stream` away from its reactor, which would otherwise be woken by every packet.
     pub fn new(stream: tokio::net::TcpStream) -> io::Result<Self> {
         stream.set_nodelay(true)?;
-        Ok(Self { socket: Arc::new(stream.into_std()?), unchecked: 0, settling: false })
+        Ok(Self {
+            socket: Arc::new(stream.into_std()?),
+            allowance: UNCHECKED,
+            last_was_short: true,
+            settling: false,
+        })
     }
 
     /// A view of this socket for another thread.
@@ -105,7 +111,8 @@ impl Stream {
             let slices = [IoSlice::new(head), IoSlice::new(body)];
             moved(SockRef::from(socket).send_vectored_with_flags(&slices, libc::MSG_NOSIGNAL))
         }?;
-        self.unchecked += sent;
+        self.allowance = self.allowance.saturating_sub(sent);
+        self.last_was_short = total < UNCHECKED / 4;
         Ok(sent)
     }
 
@@ -133,12 +140,17 @@ impl Stream {
     /// otherwise after a minute or two behind a closed window.
     #[inline]
     pub(crate) fn settle(&mut self) -> io::Result<bool> {
-        if self.unchecked < UNCHECKED {
+        if self.allowance > 0 {
             return Ok(true);
         }
         let settled = queue::unsent(&self.socket) == 0;
         if settled {
-            self.unchecked = 0;
+            // Reading the window costs more than a check, so it is not worth it for long messages.
+            self.allowance = if self.last_was_short {
+                queue::window_left(&self.socket).min(UNCHECKED)
+            } else {
+                0
+            };
         } else if let Some(error) = self.socket.take_error()? {
             return Err(error);
         }
@@ -188,6 +200,20 @@ mod queue {
         length(socket, libc::TIOCOUTQ)
     }
 
+    /// Zero before Linux 5.4, which does not say.
+    pub fn window_left(socket: &TcpStream) -> usize {
+        let in_flight = unacknowledged(socket);
+        let mut length = size_of::<libc::tcp_info>() as libc::socklen_t;
+        // SAFETY: `tcp_info` holds only integers, and the kernel writes at most `length` bytes of it.
+        let info = unsafe {
+            let mut info: libc::tcp_info = std::mem::zeroed();
+            let (level, into) = (libc::IPPROTO_TCP, (&raw mut info).cast());
+            libc::getsockopt(socket.as_raw_fd(), level, libc::TCP_INFO, into, &raw mut length);
+            info
+        };
+        info.tcpi_snd_wnd.saturating_sub(in_flight as u32) as usize
+    }
+
     pub fn writable_only_when_empty(socket: &TcpStream, on: bool) -> io::Result<()> {
         // Zero restores the system's default.
         SockRef::from(socket).set_tcp_notsent_lowat(on.into())
@@ -203,6 +229,10 @@ mod queue {
     }
 
     pub use unsent as unacknowledged;
+
+    pub fn window_left(_: &TcpStream) -> usize {
+        UNCHECKED
+    }
 
     pub fn writable_only_when_empty(_: &TcpStream, _: bool) -> io::Result<()> {
         Ok(())

@@ -54,7 +54,7 @@ impl Nodes {
         }
         const CONTEXT: &str = "the launchers, each with its --node-rank as its rank, did not meet";
         let mut group = Group::builder(options.node(), options.nodes)
-            .job(&format!("{}/launchers", venue.job))
+            .job(format!("{}/launchers", venue.job))
             .secret(&venue.secret)
             .transport(Transport::Tcp)
             .timeout(CALL_TIMEOUT)

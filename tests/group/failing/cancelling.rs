@@ -20,6 +20,8 @@ fn a_dropped_call_poisons_the_group_and_tells_the_peers() {
             } else if rank.rank() == 2 {
                 await_cue(&rank, "dropped");
                 await_cue(&rank, "told");
+                // All have entered this one, so it may succeed if the news is still on its way.
+                let _ = group.barrier().await;
             }
             assert_verdict(group.barrier().await, ErrorKind::Cancelled, &[1]);
             cue(&rank, "told");
