@@ -44,6 +44,7 @@ pub use builder::Builder;
 pub use bytemuck;
 pub use error::{Error, ErrorKind, Result};
 pub use group::{AbortHandle, Group, Pending};
+#[doc(no_inline)]
 pub use half::{bf16, f16};
 pub use parts::Parts;
 pub use reduce::{Data, Element, Op};
