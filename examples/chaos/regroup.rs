@@ -177,7 +177,11 @@ impl Member {
         if self.group.allreduce_one(cued(rank, "finish"), Op::And)? {
             return Ok(true);
         }
+        let size = self.group.size();
         if self.group.grow()? > 0 {
+            if self.group.former_ranks().iter().flatten().count() < size {
+                println!("failed: a rank was lost while growing");
+            }
             self.renumber();
         }
         Ok(false)
