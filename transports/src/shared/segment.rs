@@ -39,7 +39,9 @@ pub(super) struct Geometry {
 impl Geometry {
     pub fn new(members: usize) -> Self {
         let ring = 1 << (RINGS / members.max(1)).clamp(PAGE, 512 << 10).ilog2();
-        let slots = (members * APART).next_multiple_of(PAGE);
+        // Large buffers start near the start of a page, and on AMD a copy takes twice as long if its
+        // target lies just after its source within their pages.
+        let slots = (members * APART).next_multiple_of(PAGE) + PAGE / 2;
         Self { members, ring, slots, rings: slots + 2 * members * board::SLOT }
     }
 
