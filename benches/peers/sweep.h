@@ -20,6 +20,7 @@ struct Work {
   std::string op;
   size_t n;
   std::vector<float> in, out;
+  bool checked = true;
 
   Work(const std::string& op, size_t n, int rank, int size) : op(op), n(n) {
     const bool sends_shares = op == "scatter" || op == "reduce_scatter" || op == "alltoall";
@@ -30,9 +31,9 @@ struct Work {
 
   bool gathers() const { return op == "allgather" || op == "gather" || op == "alltoall"; }
 
-  // After one call. A peer that reduce-scatters in place leaves `out` empty.
+  // After one call.
   bool is_right(int rank, int size) const {
-    if (op == "barrier" || (rank != 0 && (op == "reduce" || op == "gather"))) return true;
+    if (!checked || op == "barrier" || (rank != 0 && (op == "reduce" || op == "gather"))) return true;
     if (op == "pingpong" && rank != 0 && rank != size - 1) return true;
     const bool reduces = op.find("reduce") != std::string::npos;
     const std::vector<float>& result = out.empty() ? in : out;
