@@ -23,13 +23,14 @@ pub(super) async fn exchange(
             steps.recv_eagerly(peer, Output, range);
         }
     }
-    if steps.is_unfinished() {
-        steps.finish().await?;
+    match (outgoing(me), incoming(me)) {
+        (Some(from), Some(to)) if from.len() > select::GAP => {
+            steps.copy_in_gaps(from, to.start, select::GAP).await?;
+        }
+        (Some(from), Some(to)) => steps.copy(from, to.start),
+        _ => {}
     }
-    if let (Some(from), Some(to)) = (outgoing(me), incoming(me)) {
-        steps.copy(from, to.start);
-    }
-    Ok(())
+    if steps.is_unfinished() { steps.finish().await } else { Ok(()) }
 }
 
 #[inline]

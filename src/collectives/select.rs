@@ -39,6 +39,8 @@ pub struct Tuning {
 /// In `allreduce_many`, a slice this long is reduced where it lies. Shorter ones are packed.
 pub(super) const UNPACKED: usize = 128 * KIB;
 pub(super) const PACK: usize = 256 * KIB;
+/// A rank copies its own part this much at a time, in the gaps between transfers.
+pub(super) const GAP: usize = 32 * KIB;
 /// Half floats are widened this many at a time.
 pub(super) const WIDENED: usize = MIB;
 /// The most that a pipeline keeps in flight, which is enough for 2 GB/s at 4 ms.

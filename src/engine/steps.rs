@@ -98,6 +98,23 @@ impl Steps<'_> {
         }
     }
 
+    /// Like [`copy`](Self::copy), a `piece` at a time whenever no link can move.
+    pub async fn copy_in_gaps(&mut self, from: Range<usize>, to: usize, piece: usize) -> Flow {
+        let mut done = 0;
+        while done < from.len() {
+            let mut moved = self.advance(None)?.0;
+            if moved == 0 {
+                moved = piece.min(from.len() - done);
+                self.copy(from.start + done..from.start + done + moved, to + done);
+                done += moved;
+            }
+            if self.engine.idler.tired(moved) {
+                self.engine.idler.rest().await?;
+            }
+        }
+        Ok(())
+    }
+
     /// Folds `count` operands into `target` of the output. The one at position `own.0` is at offset
     /// `own.2` of buffer `own.1`, and each other at `slot(position)` of the scratch.
     #[inline]

@@ -4,14 +4,23 @@ use super::{Group, call::check, gathering::room_for};
 use crate::{
     Data, ErrorKind, Result,
     control::Evidence,
-    engine::{Fault, Flow, Stage},
+    engine::{Fault, Flow, Idler, Stage},
     messages::{Envelope, Letter, Post},
-    reduce::{Staging, TypeTag},
+    reduce::{Received, Staging, TypeTag},
     signature::{Operation, Signature},
 };
+use allhands_transports::Link;
 use bytemuck::{bytes_of, cast_slice};
 use parking_lot::Mutex;
 use std::sync::Arc;
+
+/// No message longer than this fits one cache line of shared memory.
+const LINE: usize = 64;
+
+#[inline]
+fn envelope<T: Data>(data: &[T], tag: u32) -> Envelope {
+    Envelope { tag, element: TypeTag::of::<T>(), bytes: size_of_val(data) as u64 }
+}
 
 /// A message on its way out.
 struct Outgoing<'a> {
@@ -24,14 +33,12 @@ struct Outgoing<'a> {
 
 impl<'a> Outgoing<'a> {
     fn new<T: Data>(data: &'a [T], to: usize, tag: u32) -> Self {
-        let envelope =
-            Envelope { tag, element: TypeTag::of::<T>(), bytes: size_of_val(data) as u64 };
-        Self { to, envelope, bytes: cast_slice(data), sent: 0 }
+        Self { to, envelope: envelope(data, tag), bytes: cast_slice(data), sent: 0 }
     }
 
     /// Sends once. Returns the bytes moved, and whether the message is safely away.
     #[inline]
-    fn advance(&mut self, link: &mut allhands_transports::Link) -> std::io::Result<(usize, bool)> {
+    fn advance(&mut self, link: &mut Link) -> std::io::Result<(usize, bool)> {
         let head = bytes_of(&self.envelope);
         let (total, of_head) = (head.len() + self.bytes.len(), self.sent.min(head.len()));
         let moved = if self.sent < total {
@@ -190,7 +197,7 @@ impl Group {
         &mut self,
         operation: Operation,
         mut outgoing: Option<Outgoing<'_>>,
-        wanted: Option<Wanted<'_, T>>,
+        mut wanted: Option<Wanted<'_, T>>,
     ) -> Result<(usize, Vec<T>)> {
         let balance = i64::from(outgoing.is_some()) - i64::from(wanted.is_some());
         let (me, bytes) = (self.rank(), outgoing.as_ref().map_or(0, |it| it.bytes.len()));
@@ -206,6 +213,11 @@ impl Group {
         let mut call = self.begin(Signature::new(operation), operation, bytes)?;
         call.committed = outgoing.is_some();
         let Self { post, engine, .. } = &mut *call.group;
+        if pass_line(post, &mut engine.idler, outgoing.as_ref(), wanted.as_mut()) {
+            call.group.unreceived += balance;
+            let none = (me, Vec::new());
+            return if call.finish_now() { Ok(none) } else { call.finish(Ok(none)).await };
+        }
         let mut incoming = wanted.map(|Wanted { from, tag, buffer }| Incoming {
             post,
             from,
@@ -230,15 +242,44 @@ impl Group {
     }
 }
 
+/// Does a whole `send` or `recv_into` if it takes one line of shared memory, and else nothing.
+#[inline]
+fn pass_line<T: Data>(
+    post: &Arc<Mutex<Post>>,
+    idler: &mut Idler,
+    outgoing: Option<&Outgoing<'_>>,
+    wanted: Option<&mut Wanted<'_, T>>,
+) -> bool {
+    match (outgoing, wanted) {
+        _ if idler.tired(0) => false,
+        (Some(Outgoing { to, envelope, bytes, .. }), None) => {
+            match post.lock().outlet(*to, post, &idler.watch) {
+                Some(Link::Shared(pipe)) => pipe.send_line(bytes_of(envelope), bytes),
+                _ => false,
+            }
+        }
+        (None, Some(Wanted { from: Some(from), tag, buffer: Some(buffer) }))
+            if size_of_val(*buffer) < LINE =>
+        {
+            let (envelope, spins) = (envelope(buffer, *tag), idler.waiter.brief_spins());
+            post.lock().recv_line(*from, &envelope, Received::new(buffer).bytes(), spins)
+        }
+        _ => false,
+    }
+}
+
 async fn transfer<T: Data>(
     shared: &Arc<Mutex<Post>>,
-    idler: &mut crate::engine::Idler,
+    idler: &mut Idler,
     mut outgoing: Option<Outgoing<'_>>,
     mut incoming: Option<&mut Incoming<'_, T>>,
 ) -> Flow {
     let (me, mut stage) = (idler.watch.rank, Stage::default());
     // The ranks that were known to have gone before the last look, once it is time to park.
     let mut departed: Option<Vec<bool>> = None;
+    if idler.tired(0) {
+        idler.rest().await?;
+    }
     loop {
         let moved = {
             let (mut post, mut moved) = (shared.lock(), 0);
@@ -286,7 +327,7 @@ async fn transfer<T: Data>(
 #[cold]
 fn prepare_park(
     post: &mut Post,
-    idler: &mut crate::engine::Idler,
+    idler: &mut Idler,
     departed: &[bool],
     to: Option<usize>,
     from: Option<Option<usize>>,

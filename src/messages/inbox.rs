@@ -5,7 +5,7 @@ use crate::{
     engine::{Fault, Flow},
     reduce::TypeTag,
 };
-use allhands_transports::{Interest, Link, Waiter};
+use allhands_transports::{Interest, Link, Waiter, shared::Pipe};
 use bytemuck::{Pod, Zeroable, bytes_of_mut};
 use std::{collections::VecDeque, io, ops::Range};
 
@@ -97,6 +97,17 @@ impl Inbox {
     #[inline]
     pub fn outlet(&mut self) -> Option<&mut Link> {
         self.stream.links.first_mut().map(|(link, _)| link)
+    }
+
+    /// The link in shared memory, if all that has come is still in it.
+    #[inline]
+    pub fn untouched_pipe(&mut self) -> Option<&mut Pipe> {
+        let untouched =
+            self.letters.is_empty() && self.next.1 == 0 && self.stream.unread.is_empty();
+        match self.outlet() {
+            Some(Link::Shared(pipe)) if untouched => Some(pipe),
+            _ => None,
+        }
     }
 
     #[inline]

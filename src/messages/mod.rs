@@ -102,6 +102,26 @@ impl Post {
         Ok(None)
     }
 
+    /// Looks `spins` times for exactly this message, next in shared memory and in one cache line.
+    #[inline]
+    pub fn recv_line(
+        &mut self,
+        peer: usize,
+        envelope: &Envelope,
+        body: &mut [u8],
+        spins: u32,
+    ) -> bool {
+        let Some(pipe) = self.inboxes[peer].untouched_pipe() else { return false };
+        let mut look = |_| {
+            let came = pipe.recv_line(bytemuck::bytes_of(envelope), body);
+            if !came {
+                std::hint::spin_loop();
+            }
+            came
+        };
+        (0..spins).any(&mut look)
+    }
+
     /// Reads more of the message that was taken incomplete.
     #[inline]
     pub fn read(&mut self, peer: usize, rest: &mut [u8]) -> Flow<usize> {

@@ -6,12 +6,15 @@ use socket2::{Domain, SockRef, Socket, Type};
 use std::{
     io::{self, ErrorKind, IoSlice, IoSliceMut},
     net::{Shutdown, SocketAddr, TcpListener, TcpStream},
+    ops::Range,
     os::fd::{AsFd, AsRawFd, RawFd},
     sync::Arc,
 };
 
 /// Up to this size, joining two slices on the stack is cheaper than a vectored system call.
 const JOINED: usize = 256;
+/// A short read fetches this much, so that a backlog of short messages takes few system calls.
+const READ_AHEAD: usize = 1024;
 /// This much fits any receiver's first window, so it leaves the host without being read.
 const UNCHECKED: usize = 32 << 10;
 
@@ -75,6 +78,8 @@ pub struct Stream {
     /// How many more bytes are known to fit the peer's window.
     allowance: usize,
     last_was_short: bool,
+    ahead: Vec<u8>,
+    unread: Range<usize>,
     settling: bool,
 }
 
@@ -86,6 +91,8 @@ impl Stream {
             socket: Arc::new(stream.into_std()?),
             allowance: UNCHECKED,
             last_was_short: true,
+            ahead: vec![0; READ_AHEAD],
+            unread: 0..0,
             settling: false,
         })
     }
@@ -120,20 +127,26 @@ impl Stream {
         let (socket, total) = (&*self.socket, head.len() + body.len());
         let recv =
             |into: &mut [u8]| rustix::net::recv(socket, into, RecvFlags::empty()).map(|(n, _)| n);
-        let received = if head.is_empty() {
-            recv(body)
-        } else if total <= JOINED {
-            let mut joined = [0; JOINED];
-            recv(&mut joined[..total]).map(|n| spread(&joined[..n], head, body))
-        } else {
-            let slices = &mut [IoSliceMut::new(head), IoSliceMut::new(body)];
-            rustix::net::recvmsg(socket, slices, &mut Default::default(), RecvFlags::empty())
-                .map(|message| message.bytes)
-        };
-        match received {
-            Ok(0) if total > 0 => Err(ErrorKind::UnexpectedEof.into()),
-            other => moved(other.map_err(Into::into)),
+        let short = total <= JOINED;
+        if self.unread.is_empty() && total > 0 {
+            let received = if short {
+                recv(&mut self.ahead)
+            } else if head.is_empty() {
+                recv(body)
+            } else {
+                let slices = &mut [IoSliceMut::new(head), IoSliceMut::new(body)];
+                rustix::net::recvmsg(socket, slices, &mut Default::default(), RecvFlags::empty())
+                    .map(|message| message.bytes)
+            };
+            match received {
+                Ok(0) => return Err(ErrorKind::UnexpectedEof.into()),
+                Ok(length) if short => self.unread = 0..length,
+                other => return moved(other.map_err(Into::into)),
+            }
         }
+        let length = spread(&self.ahead[self.unread.clone()], head, body);
+        self.unread.start += length;
+        Ok(length)
     }
 
     /// The kernel drops a dead process's unsent bytes at once if it had unread input, and
@@ -146,11 +159,7 @@ impl Stream {
         let settled = queue::unsent(&self.socket) == 0;
         if settled {
             // Reading the window costs more than a check, so it is not worth it for long messages.
-            self.allowance = if self.last_was_short {
-                queue::window_left(&self.socket).min(UNCHECKED)
-            } else {
-                0
-            };
+            self.allowance = if self.last_was_short { queue::window_left(&self.socket) } else { 0 };
         } else if let Some(error) = self.socket.take_error()? {
             return Err(error);
         }
