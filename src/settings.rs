@@ -80,6 +80,7 @@ impl Default for Settings {
 
 impl Settings {
     pub fn from_env() -> Result<Self> {
+        env::vars_os().try_for_each(|(name, _)| check_spelling(&name.to_string_lossy()))?;
         Self::read(&variable)
     }
 
@@ -109,6 +110,22 @@ impl Settings {
 
     pub fn secret(&self) -> Option<&str> {
         self.secret.as_ref().map(|secret| secret.0.as_str())
+    }
+}
+
+/// Refuses a variable that is a slip of the hand away from one of ours. Others may be the user's.
+fn check_spelling(name: &str) -> Result<()> {
+    const KNOWN: &str = "ADVERTISE CONNECT_TIMEOUT INTERFACE JOB JOIN LIVENESS_TIMEOUT MIN_SIZE \
+        PORTS RANK RECORD REPRODUCIBLE RESTARTS SECRET SIZE STORE STRAGGLERS TIMEOUT TRANSPORT";
+    let upper = name.to_ascii_uppercase();
+    let Some(typed) = upper.strip_prefix("ALLHANDS_") else { return Ok(()) };
+    let distances = KNOWN.split(' ').map(|known| (strsim::osa_distance(typed, known), known));
+    match distances.filter(|&(slips, known)| slips <= known.len() / 5).min() {
+        Some((slips, known)) if slips > 0 || upper != name => {
+            let text = format!("{name} is not a setting: did you mean ALLHANDS_{known}?");
+            Err(Error::new(ErrorKind::Setting, text))
+        }
+        _ => Ok(()),
     }
 }
 
@@ -188,6 +205,16 @@ mod tests {
         ] {
             let text = read(name, value).unwrap_err().to_string();
             assert!(text.contains(name) && text.contains(value), "{text}");
+        }
+    }
+
+    #[test]
+    fn a_mistyped_name_is_refused_and_a_stranger_is_not() {
+        for name in ["ALLHANDS_TIMOUT", "ALLHANDS_TIEMOUT", "allhands_timeout"] {
+            assert!(check_spelling(name).unwrap_err().to_string().ends_with("ALLHANDS_TIMEOUT?"));
+        }
+        for name in ["ALLHANDS_LIVENESS_TIMEOUT", "ALLHANDS_JOIN", "ALLHANDS_HOME", "TIMOUT"] {
+            assert!(check_spelling(name).is_ok(), "{name}");
         }
     }
 

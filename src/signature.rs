@@ -23,7 +23,7 @@ operations!(
     AllgatherValues "allgather_values", Broadcast "broadcast", BroadcastValue "broadcast_value",
     Gather "gather", Gatherv "gatherv", GathervInto "gatherv_into", Scatter "scatter",
     Alltoall "alltoall", Alltoallv "alltoallv", Split "split", Shrink "shrink", Grow "grow",
-    Send "send", Recv "recv", SendRecv "send_recv"
+    ReduceScatterv "reduce_scatterv", Scatterv "scatterv", Send "send", Recv "recv", SendRecv "send_recv"
 );
 
 impl Operation {
@@ -42,7 +42,15 @@ impl Operation {
         use Operation::*;
         !matches!(
             self,
-            Reduce | Broadcast | BroadcastValue | Gather | Gatherv | GathervInto | Scatter | Grow
+            Reduce
+                | Broadcast
+                | BroadcastValue
+                | Gather
+                | Gatherv
+                | GathervInto
+                | Scatter
+                | Scatterv
+                | Grow
         ) && !self.is_message()
     }
 }

@@ -81,9 +81,11 @@ impl Group {
         check(total.is_some(), operation, || {
             "the counts add up to more than any buffer holds".into()
         })?;
-        whole.map_or(Ok(()), |(what, length)| {
-            check_length(operation, what, length, total.unwrap_or(0))
-        })?;
+        if let (Some((what, length)), Some(total)) = (whole, total) {
+            check(length == total, operation, || {
+                format!("the length of {what} is {length}, but the counts add up to {total}")
+            })?;
+        }
         part.map_or(Ok(()), |(what, length)| {
             check_length(operation, what, length, counts[self.rank()])
         })
@@ -351,7 +353,7 @@ impl Group {
         counts: &[usize],
         root: usize,
     ) -> Result<()> {
-        let operation = Operation::Scatter;
+        let operation = Operation::Scatterv;
         self.check_rank(operation, "root", root)?;
         let whole = (self.rank() == root).then_some(("the input", input.len()));
         self.check_counts(operation, counts, whole, Some(("the output", output.len())))?;

@@ -139,12 +139,14 @@ impl Group {
     /// Like [`allreduce`](Self::allreduce), with your own type and function.
     ///
     /// Each element is `combine(combine(rank 0's, rank 1's), rank 2's)` and so on, so the function
-    /// need not be commutative or associative. It must give the same result on every rank.
+    /// need not be commutative or associative. It must give the same result on every rank. The type
+    /// can have no padding, so give `{f64, u32}` another `u32`.
     ///
     /// ```
-    /// use bytemuck::{Pod, Zeroable}; // with its `derive` feature
+    /// use allhands::bytemuck::{Pod, Zeroable};
     ///
     /// #[derive(Clone, Copy, Pod, Zeroable)]
+    /// #[bytemuck(crate = "allhands::bytemuck")]
     /// #[repr(C)]
     /// struct Split { gain: f32, feature: u32 }
     ///
@@ -225,7 +227,7 @@ impl Group {
         counts: &[usize],
         op: Op,
     ) -> Result<()> {
-        let (operation, bytes) = (Operation::ReduceScatter, size_of_val(input));
+        let (operation, bytes) = (Operation::ReduceScatterv, size_of_val(input));
         self.check_counts(
             operation,
             counts,

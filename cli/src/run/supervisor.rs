@@ -45,6 +45,8 @@ pub struct Supervisor<'a> {
     fate: Fate,
     /// The job is done, and only replacements that may never be admitted are left.
     dismissing: bool,
+    /// How each rank ended that failed by itself.
+    failures: Vec<String>,
     interrupted: bool,
     mine: Progress,
     failed_at: Option<Instant>,
@@ -65,6 +67,7 @@ impl<'a> Supervisor<'a> {
             last_member: 0,
             fate: Fate::Running,
             dismissing: false,
+            failures: Vec::new(),
             interrupted: false,
             mine: Progress::default(),
             failed_at: None,
@@ -115,6 +118,10 @@ impl<'a> Supervisor<'a> {
             }
         }
         drop(following);
+        if self.failures.len() > 1 && !self.interrupted {
+            self.failures.iter().for_each(say);
+            say("the first to exit need not be at fault: the ranks' own errors say who is");
+        }
         if !alone {
             nodes.leave();
         }
@@ -182,6 +189,7 @@ impl<'a> Supervisor<'a> {
                 self.vacancies.push_back((Instant::now() + REPLACE_AFTER, identity.rank));
             }
         } else {
+            self.failures.push(failure.text.clone());
             // An abort is how some programs report an error, such as a peer's death.
             let signal = status.as_ref().ok().and_then(ExitStatus::signal);
             let killed = signal.is_some_and(|signal| signal != Signal::ABORT.as_raw());

@@ -71,7 +71,7 @@ fn run(options: &Options) -> Result<()> {
     let bits: Vec<u32> = weights.iter().map(|weight| weight.to_bits()).collect();
     all_agree(&mut group, &bits, "ended with other weights")?;
     if leads {
-        println!("{} weights have the same bits on all {} ranks", bits.len(), group.size());
+        println!("{} weights have the same bits on every rank of {}", bits.len(), group.size());
     }
 
     if leads && group.size() > 1 {
