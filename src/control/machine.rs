@@ -11,7 +11,7 @@ use crate::{Error, ErrorKind, Result, signature::Signature};
 use std::time::Duration;
 
 /// The longest sleep between looks at the data path.
-const TICK: Duration = Duration::from_millis(200);
+const TICK: Duration = Duration::from_millis(250);
 
 /// What the application's side of the rank is doing.
 #[derive(Debug, Clone, Copy)]

@@ -16,6 +16,13 @@ pub(crate) struct Stage {
     announced: bool,
 }
 
+impl Stage {
+    #[inline]
+    pub fn skip_to_park(&mut self) {
+        self.patience.exhaust();
+    }
+}
+
 pub(crate) struct Idler {
     pub waiter: Waiter,
     pub watch: Arc<Watch>,

@@ -45,6 +45,11 @@ impl Queue {
         self.transfers.push_back(transfer);
     }
 
+    /// What is left of the first transfer, once the call's signature has been seen to agree.
+    pub fn promised(&self) -> usize {
+        self.transfers.front().filter(|_| self.head == HEAD).map_or(0, |first| first.range.len())
+    }
+
     /// Runs `transfer` in place of the call's first one, unless others are queued ahead of it.
     #[inline(always)]
     fn bypass(&mut self, call: u64, transfer: impl FnOnce() -> bool) -> bool {

@@ -20,6 +20,9 @@ pub(crate) enum Buffer {
     Scratch,
 }
 
+/// A call with more bytes than this is bound by bandwidth, and not by latency.
+const STREAMING: usize = 4 << 20;
+
 /// One phase of a call, over one pair of buffers. Ranges are in bytes.
 pub(crate) struct Steps<'a> {
     pub engine: &'a mut Engine,
@@ -163,6 +166,10 @@ impl Steps<'_> {
             if done {
                 return Ok(());
             }
+            // A network's buffers keep a long transfer going, so there a spin gains nothing.
+            if self.layout.distant && self.output.len() > STREAMING {
+                stage.skip_to_park();
+            }
             if moved == 0
                 && !self.engine.idler.pause(&mut stage, |waiter| waiter.announce(None))
                 && self.subscribe(ticket)?
@@ -223,8 +230,11 @@ impl Steps<'_> {
         let mut awaited = idler.watch.progress.awaited.lock();
         awaited.clear();
         for &peer in active.iter() {
-            let Some(lane) = &lanes[peer] else { continue };
+            let Some(lane) = &mut lanes[peer] else { continue };
             let reads = !lane.recvs.transfers.is_empty();
+            if reads && self.layout.distant {
+                lane.link.expect(lane.recvs.promised());
+            }
             let writes = !lane.sends.transfers.is_empty() || (ticket.is_none() && !reads);
             for (wanted, interest) in [(reads, Interest::Read), (writes, Interest::Write)] {
                 if wanted {

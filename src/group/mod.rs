@@ -207,7 +207,7 @@ impl Group {
             flush.iter().for_each(|flush| flush());
             let moved = post
                 .upgrade()
-                .and_then(|post| Some(post.try_lock()?.collect_unasked()))
+                .and_then(|post| Some(post.try_lock()?.relieve_senders()))
                 .unwrap_or(false);
             if moved {
                 bell.ring();

@@ -31,13 +31,20 @@ pub(crate) struct Post {
     held: usize,
     /// Where the next search of all senders starts, so that none is starved.
     turn: usize,
+    /// A sender waits on a full pipe that the limit kept from being emptied.
+    pressed: bool,
 }
 
 impl Post {
     pub fn start(watch: &Arc<Watch>) -> Arc<Mutex<Self>> {
         let inboxes = watch.roster.members.iter().map(|_| Inbox::default()).collect();
-        let post =
-            Arc::new(Mutex::new(Self { inboxes, known: vec![watch.rank], held: 0, turn: 0 }));
+        let post = Arc::new(Mutex::new(Self {
+            inboxes,
+            known: vec![watch.rank],
+            held: 0,
+            turn: 0,
+            pressed: false,
+        }));
         let (mut visitors, weak, watching) = (
             watch.endpoint.open(watch.door(Service::Messages)),
             Arc::downgrade(&post),
@@ -89,7 +96,7 @@ impl Post {
     /// caller must [`read`](Self::read) the rest or [put it back](Self::put_back).
     #[inline]
     pub fn take(&mut self, from: Option<usize>, tag: u32) -> Flow<Option<(usize, Letter)>> {
-        let Self { inboxes, known, held, turn } = self;
+        let Self { inboxes, known, held, turn, .. } = self;
         if let Some(peer) = from {
             return Ok(inboxes[peer].take(peer, tag, held)?.map(|letter| (peer, letter)));
         }
@@ -136,11 +143,31 @@ impl Post {
     /// Reads whatever has come, within the limit, so that its senders need not wait. Returns
     /// whether anything had.
     pub fn collect_unasked(&mut self) -> bool {
-        let Self { inboxes, known, held, .. } = self;
-        // A broken link is reported to whoever next asks for that sender.
-        known
-            .iter()
-            .fold(false, |moved, &peer| moved | inboxes[peer].collect(None, held).unwrap_or(false))
+        self.collect(true)
+    }
+
+    /// The same for an idle rank, which looks at every pipe of its host only if one is full.
+    pub fn relieve_senders(&mut self) -> bool {
+        let pressed = self.known.iter().find_map(|&peer| match self.inboxes[peer].outlet() {
+            Some(Link::Shared(pipe)) => Some(pipe.take_pressure()),
+            _ => None,
+        });
+        let pressed = self.pressed || pressed == Some(true);
+        let moved = self.collect(pressed);
+        self.pressed = pressed && self.held >= UNASKED;
+        moved
+    }
+
+    fn collect(&mut self, pipes_too: bool) -> bool {
+        let mut moved = false;
+        for &peer in &self.known {
+            let inbox = &mut self.inboxes[peer];
+            if pipes_too || inbox.outlet().is_some_and(|link| !link.is_shared()) {
+                // A broken link is reported to whoever next asks for that sender.
+                moved |= inbox.collect(None, &mut self.held).unwrap_or(false);
+            }
+        }
+        moved
     }
 
     /// Whether nothing more can come from `peer`. `departed` must have been read before the last look.

@@ -43,6 +43,13 @@ impl Link {
         }
     }
 
+    /// Says how many bytes are sure to come, so that a park need not end for the first few.
+    pub fn expect(&mut self, bytes: usize) {
+        if let Self::Tcp(stream) = self {
+            stream.expect(bytes);
+        }
+    }
+
     /// Makes the next park of `waiter` end when this link is ready.
     pub fn subscribe(&self, waiter: &mut Waiter, interest: Interest) {
         // A pipe's peer rings the doorbell, which the waiter always listens to.

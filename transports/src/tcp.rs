@@ -15,6 +15,8 @@ use std::{
 const JOINED: usize = 256;
 /// A short read fetches this much, so that a backlog of short messages takes few system calls.
 const READ_AHEAD: usize = 1024;
+/// A reader of a long message sleeps until this much has come, and not just one packet.
+const BATCH: usize = 64 << 10;
 /// This much fits any receiver's first window, so it leaves the host without being read.
 const UNCHECKED: usize = 32 << 10;
 
@@ -81,6 +83,7 @@ pub struct Stream {
     ahead: Vec<u8>,
     unread: Range<usize>,
     settling: bool,
+    low_water: usize,
 }
 
 impl Stream {
@@ -94,6 +97,7 @@ impl Stream {
             ahead: vec![0; READ_AHEAD],
             unread: 0..0,
             settling: false,
+            low_water: 1,
         })
     }
 
@@ -147,6 +151,13 @@ impl Stream {
         let length = spread(&self.ahead[self.unread.clone()], head, body);
         self.unread.start += length;
         Ok(length)
+    }
+
+    pub(crate) fn expect(&mut self, bytes: usize) {
+        let low_water = if bytes < BATCH / 4 { 1 } else { bytes.min(BATCH) };
+        if std::mem::replace(&mut self.low_water, low_water) != low_water {
+            queue::readable_only_with(&self.socket, low_water);
+        }
     }
 
     /// The kernel drops a dead process's unsent bytes at once if it had unread input, and
@@ -209,6 +220,13 @@ mod queue {
         length(socket, libc::TIOCOUTQ)
     }
 
+    pub fn readable_only_with(socket: &TcpStream, bytes: usize) {
+        let (bytes, length) = (bytes as libc::c_int, size_of::<libc::c_int>() as libc::socklen_t);
+        let (level, value) = (libc::SOL_SOCKET, (&raw const bytes).cast());
+        // SAFETY: the option reads one int, and the descriptor is open.
+        unsafe { libc::setsockopt(socket.as_raw_fd(), level, libc::SO_RCVLOWAT, value, length) };
+    }
+
     /// Zero before Linux 5.4, which does not say.
     pub fn window_left(socket: &TcpStream) -> usize {
         let in_flight = unacknowledged(socket);
@@ -238,6 +256,8 @@ mod queue {
     }
 
     pub use unsent as unacknowledged;
+
+    pub fn readable_only_with(_: &TcpStream, _: usize) {}
 
     pub fn window_left(_: &TcpStream) -> usize {
         UNCHECKED

@@ -44,6 +44,14 @@ pub struct Patience {
     spun: bool,
 }
 
+impl Patience {
+    /// Leaves no spins or yields.
+    #[inline]
+    pub fn exhaust(&mut self) {
+        (self.spun, self.yields) = (true, YIELDS);
+    }
+}
+
 /// The waiting side of one rank.
 #[derive(Debug)]
 pub struct Waiter {

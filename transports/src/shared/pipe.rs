@@ -67,6 +67,7 @@ impl Position {
 pub struct Pipe {
     mapping: Arc<Mapping>,
     peer: usize,
+    channel: Channel,
     outgoing: usize,
     incoming: usize,
     written: Position,
@@ -85,6 +86,7 @@ impl Pipe {
         Self {
             mapping,
             peer,
+            channel,
             outgoing,
             incoming,
             written: start,
@@ -128,8 +130,15 @@ impl Pipe {
         let length = self.room(wanted);
         if length > 0 {
             self.write(head, body, length);
+        } else if matches!(self.channel, Channel::Messages) {
+            self.mapping.pressure(self.peer).store(1, Release);
         }
         Ok(length)
+    }
+
+    /// Whether any member has found its pipe of messages to this one full, since the last call.
+    pub fn take_pressure(&self) -> bool {
+        self.mapping.pressure(self.mapping.me).swap(0, Acquire) != 0
     }
 
     /// Sends all of `head` and `body` in one cache line, or else nothing.

@@ -123,6 +123,11 @@ impl Mapping {
         &self.words::<1>(member * APART)[0]
     }
 
+    /// Set by any member that finds its pipe of messages to `member` full.
+    pub fn pressure(&self, member: usize) -> &AtomicU64 {
+        &self.words::<1>(member * APART + APART / 2)[0]
+    }
+
     /// Call after publishing: rings those of `members` that sleep until this member writes.
     #[inline]
     pub fn wake(&self, members: impl Iterator<Item = usize>) {
