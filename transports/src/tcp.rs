@@ -11,10 +11,9 @@ use std::{
     sync::Arc,
 };
 
-/// Up to this size, joining two slices on the stack is cheaper than a vectored system call.
-const JOINED: usize = 256;
-/// A short read fetches this much, so that a backlog of short messages takes few system calls.
-const READ_AHEAD: usize = 1024;
+/// Up to this size, joining two slices is cheaper than a vectored system call. Such a short read
+/// also fetches this much, so that a backlog of short messages takes few calls.
+const JOINED: usize = 2048;
 /// A reader of a long message sleeps until this much has come, and not just one packet.
 const BATCH: usize = 64 << 10;
 /// This much fits any receiver's first window, so it leaves the host without being read.
@@ -80,6 +79,7 @@ pub struct Stream {
     /// How many more bytes are known to fit the peer's window.
     allowance: usize,
     last_was_short: bool,
+    joined: Vec<u8>,
     ahead: Vec<u8>,
     unread: Range<usize>,
     settling: bool,
@@ -94,7 +94,8 @@ impl Stream {
             socket: Arc::new(stream.into_std()?),
             allowance: UNCHECKED,
             last_was_short: true,
-            ahead: vec![0; READ_AHEAD],
+            joined: vec![0; JOINED],
+            ahead: vec![0; JOINED],
             unread: 0..0,
             settling: false,
             low_water: 1,
@@ -115,9 +116,8 @@ impl Stream {
         let sent = if head.is_empty() {
             send_now(socket, body)
         } else if total <= JOINED {
-            let mut joined = [0; JOINED];
-            join(&mut joined[..total], head, body);
-            send_now(socket, &joined[..total])
+            join(&mut self.joined[..total], head, body);
+            send_now(socket, &self.joined[..total])
         } else {
             let slices = [IoSlice::new(head), IoSlice::new(body)];
             moved(SockRef::from(socket).send_vectored_with_flags(&slices, libc::MSG_NOSIGNAL))
