@@ -89,6 +89,8 @@ impl Trial {
             builder = builder.liveness_timeout(self.liveness);
         }
         let mut group = builder.blocking().connect(rank.store()).unwrap();
+        // A fault that came while another rank was still connecting would end that call instead.
+        support::meet(rank, "formed");
         println!("ready");
         let guilty = |fault| self.fault == fault && rank.rank() == self.victim;
         if guilty(Fault::Abort) {
