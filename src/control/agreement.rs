@@ -148,6 +148,9 @@ impl Agreement {
         let missing: Vec<usize> = (0..gossip.size).filter(missing).collect();
         let rule = match minimum > majority(gossip) {
             true => "ALLHANDS_MIN_SIZE",
+            false if minimum > outnumbering(gossip) => {
+                "half of all, since this rank was out of touch and may have been given up"
+            }
             false => "more than half of those not known to have exited",
         };
         let without = if missing.is_empty() {
@@ -163,6 +166,11 @@ impl Agreement {
 
 /// The fewest ranks that may go on.
 fn majority(gossip: &Gossip) -> usize {
+    outnumbering(gossip).max(if gossip.may_be_given_up() { gossip.size.div_ceil(2) } else { 0 })
+}
+
+/// The fewest ranks that outnumber those who may be running unheard.
+fn outnumbering(gossip: &Gossip) -> usize {
     let (mut silent, mut closed) = (0, 0);
     for (_, departure) in gossip.departures() {
         silent += usize::from(matches!(departure, Departure::Silent | Departure::SilentThenClosed));

@@ -43,6 +43,9 @@ pub(super) struct Gossip {
     pub size: usize,
     pub liveness: Duration,
     pub actions: Vec<Action>,
+    /// This rank has been out of touch, so the others may have given it up, gone on and exited,
+    /// all unheard. A heartbeat from this time on shows that they have not.
+    doubt: Option<Time>,
     neighbours: BTreeMap<usize, Neighbour>,
     notes: BTreeMap<(Subject, usize), Note>,
 }
@@ -50,7 +53,8 @@ pub(super) struct Gossip {
 impl Gossip {
     pub fn new(me: usize, size: usize, liveness: Duration) -> Self {
         let (actions, neighbours, notes) = Default::default();
-        let mut gossip = Self { me, size, liveness, actions, neighbours, notes };
+        let doubt = Some(Time::ZERO);
+        let mut gossip = Self { me, size, liveness, actions, doubt, neighbours, notes };
         for distance in (0..).map(|power| 1 << power).take_while(|&distance| distance < size) {
             for peer in [(me + distance) % size, (me + size - distance) % size] {
                 gossip.expect(peer, if me < peer { Time::ZERO } else { COURTESY });
@@ -108,10 +112,29 @@ impl Gossip {
         let neighbour = self.expect(from, now);
         neighbour.heard = now;
         match message {
-            Message::Beat(waiting_in) => neighbour.waiting_in = waiting_in,
+            Message::Beat(waiting_in) => {
+                neighbour.waiting_in = waiting_in;
+                self.doubt.take_if(|until| now >= *until);
+            }
             Message::Note(note) if note.fits(self.size) => self.spread(note, from),
             Message::Note(_) => {}
         }
+    }
+
+    /// This process has stood still, and the heartbeats that it reads next may be stale.
+    pub fn woke(&mut self, now: Time) {
+        self.doubt = Some(now + self.liveness);
+    }
+
+    pub fn may_be_given_up(&self) -> bool {
+        self.doubt.is_some()
+    }
+
+    /// What became of the group and of this rank.
+    pub fn last_words(&self) -> impl Iterator<Item = Message> {
+        let subjects = [Subject::Verdict, Subject::Related, Subject::Decision].map(|it| (it, 0));
+        let keys = subjects.into_iter().chain([(Subject::Gone, self.me)]);
+        keys.filter_map(|key| self.notes.get(&key)).cloned().map(Message::Note)
     }
 
     pub fn post(&mut self, about: usize, version: u64, body: Body) {

@@ -68,8 +68,11 @@ impl Machine {
 
     /// Call before each input.
     pub fn advance(&mut self, clock: Time) {
-        self.now += clock.saturating_sub(self.last_seen).min(2 * self.tick());
-        self.last_seen = clock;
+        let gap = clock.saturating_sub(std::mem::replace(&mut self.last_seen, clock));
+        self.now += gap.min(2 * self.tick());
+        if gap > self.gossip.liveness / 2 {
+            self.gossip.woke(self.now);
+        }
     }
 
     pub fn linked(&mut self, peer: usize) {

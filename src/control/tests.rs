@@ -285,3 +285,22 @@ fn a_rank_that_was_given_up_is_told_so_when_it_wakes() {
         assert_eq!(world.machines[sleeper].outcome().unwrap().unwrap_err().kind(), Evicted);
     }
 }
+
+#[test]
+fn a_rank_that_wakes_to_find_all_gone_goes_on_only_if_it_was_heard_since() {
+    for ((mut world, sleeper), heard) in worlds(3).zip([false, true].into_iter().cycle()) {
+        world.stopped.insert(sleeper);
+        world.run(LIVENESS * 2 / 3);
+        let others = world.running();
+        world.mend();
+        if heard {
+            world.run(2 * LIVENESS);
+        }
+        others.into_iter().for_each(|rank| world.kill(rank));
+        world.shrink(sleeper);
+        world.run(3 * LIVENESS);
+        let outcome = world.machines[sleeper].outcome().unwrap();
+        let expected = if heard { Ok(vec![sleeper]) } else { Err(NoQuorum) };
+        assert_eq!(outcome.map(|plan| plan.kept).map_err(|error| error.kind()), expected);
+    }
+}

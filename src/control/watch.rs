@@ -27,7 +27,10 @@ use std::{
 };
 use tokio::{
     io::BufReader,
-    net::{TcpStream, tcp::OwnedWriteHalf},
+    net::{
+        TcpStream,
+        tcp::{OwnedReadHalf, OwnedWriteHalf},
+    },
     sync::Notify,
     time::{sleep, timeout},
 };
@@ -156,14 +159,14 @@ impl Watch {
         loop {
             let (peer, stream) = visitors.next().await;
             if peer < self.roster.members.len() && peer != self.rank {
-                self.spawn(self.clone().listen(peer, stream));
+                self.link(peer, stream);
             }
         }
     }
 
     async fn reach(self: Arc<Self>, peer: usize) {
         match self.dial(peer, Service::Watch).await {
-            Ok(stream) => self.listen(peer, stream).await,
+            Ok(stream) => self.link(peer, stream),
             Err(DialError::Gone(cause)) => {
                 tracing::debug!(peer, cause, "a rank refuses its watch link");
                 // If the peer's own link is up, that link's end says when it has really gone.
@@ -181,17 +184,27 @@ impl Watch {
         }
     }
 
-    async fn listen(self: Arc<Self>, peer: usize, stream: TcpStream) {
-        let (reader, socket) = stream.into_split();
-        let mut first = false;
+    fn link(self: &Arc<Self>, peer: usize, stream: TcpStream) {
+        let mut stream = Some(stream);
+        let mut linked = None;
         self.step(false, |state| {
-            first = !state.outlets.contains_key(&peer);
+            let Some((reader, socket)) = stream.take().map(TcpStream::into_split) else { return };
+            let first = !state.outlets.contains_key(&peer);
             match first {
                 true => drop(state.outlets.insert(peer, Outlet { socket, unsent: Vec::new() })),
                 false => state.spares.push(socket),
             }
             state.machine.linked(peer);
+            linked = Some((reader, first));
         });
+        if let Some((reader, first)) = linked {
+            self.spawn(self.clone().listen(peer, reader, first));
+        } else if let Some(stream) = stream {
+            self.endpoint.turn_away(self.door(Service::Watch), &stream);
+        }
+    }
+
+    async fn listen(self: Arc<Self>, peer: usize, reader: OwnedReadHalf, first: bool) {
         let mut reader = BufReader::with_capacity(2048, reader);
         let end = loop {
             match frame::read::<Message>(&mut reader).await {
@@ -398,6 +411,9 @@ impl Watch {
         }
         self.step(true, |state| state.machine.leave(self.progress.calls(), reason));
         let mut state = self.state.lock();
+        // Without them, a rank that links up late would take the closed door for an exit.
+        let last_words = state.machine.gossip.last_words().flat_map(|it| frame::encode(&it));
+        self.endpoint.close(self.door(Service::Watch), last_words.flatten().collect());
         state.closed = true;
         state.outlets.clear();
         state.spares.clear();

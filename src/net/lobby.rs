@@ -4,6 +4,7 @@ use super::{
     Door, Endpoint,
     handshake::{Challenge, Hello, Proof},
 };
+use allhands_transports::tcp;
 use bytemuck::{Zeroable, bytes_of, bytes_of_mut};
 use parking_lot::Mutex;
 use std::{
@@ -37,8 +38,23 @@ type Visitor = (usize, TcpStream);
 pub(super) struct Lobby {
     open: HashMap<Door, mpsc::UnboundedSender<Visitor>>,
     early: Vec<(Instant, Door, Visitor)>,
-    /// Visitors for these are turned away at once.
-    closed: VecDeque<Door>,
+    /// Visitors for these are turned away at once, with the door's last words.
+    closed: VecDeque<(Door, Vec<u8>)>,
+}
+
+impl Lobby {
+    fn close(&mut self, door: Door, last_words: Vec<u8>) {
+        if self.open.remove(&door).is_some() {
+            self.closed.push_front((door, last_words));
+            self.closed.truncate(256);
+        }
+    }
+
+    /// Returns false if the door is not known to have closed.
+    fn turn_away(&self, door: Door, stream: &TcpStream) -> bool {
+        let closed = self.closed.iter().find(|(closed, _)| *closed == door);
+        closed.map(|(_, last_words)| tcp::send_now(stream, last_words)).is_some()
+    }
 }
 
 /// An open door, which closes when this is dropped.
@@ -61,9 +77,10 @@ impl Visitors {
 impl Drop for Visitors {
     fn drop(&mut self) {
         let mut lobby = self.lobby.lock();
-        lobby.open.remove(&self.door);
-        lobby.closed.push_front(self.door);
-        lobby.closed.truncate(256);
+        lobby.close(self.door, Vec::new());
+        while let Ok((_, stream)) = self.queue.try_recv() {
+            lobby.turn_away(self.door, &stream);
+        }
     }
 }
 
@@ -77,6 +94,16 @@ impl Endpoint {
         }
         lobby.open.insert(door, sender);
         Visitors { lobby: self.lobby.clone(), door, queue }
+    }
+
+    /// Closes `door`, and leaves `last_words` there for whoever comes late.
+    pub fn close(&self, door: Door, last_words: Vec<u8>) {
+        self.lobby.lock().close(door, last_words);
+    }
+
+    /// Sends the last words of `door` to a connection that was made as it closed.
+    pub fn turn_away(&self, door: Door, stream: &TcpStream) {
+        self.lobby.lock().turn_away(door, stream);
     }
 
     pub(super) async fn accept(self: Arc<Self>, listener: TcpListener) {
@@ -131,7 +158,7 @@ impl Endpoint {
         lobby.early.retain(|(since, ..)| since.elapsed() < EARLY);
         if let Some(open) = lobby.open.get(&door) {
             let _ = open.send(visitor);
-        } else if door.service.may_come_early() && !lobby.closed.contains(&door) {
+        } else if !lobby.turn_away(door, &visitor.1) && door.service.may_come_early() {
             lobby.early.push((Instant::now(), door, visitor));
         }
         Ok(())

@@ -128,6 +128,46 @@ fn a_rank_given_up_for_dead_is_told_so_when_it_wakes() {
 }
 
 #[test]
+fn a_rank_that_froze_before_it_had_any_link_does_not_go_on_alone() {
+    for (others_have_finished, told) in [(false, ErrorKind::Evicted), (true, ErrorKind::NoQuorum)] {
+        let body = |rank: Rank| {
+            if env::var_os("ALLHANDS_JOIN").is_some() {
+                return assert_eq!(failure(blocking::Group::from_env()).kind(), told);
+            }
+            let mut group = Member::built(rank.builder().liveness_timeout(SHORT_LIVENESS), &rank);
+            let quorum = Quorum::new(3, 3, Duration::MAX).unwrap();
+            // The unreceived message makes this call wait for the newcomer and yet refuse it.
+            call!(group.send(&[7], 1 - rank.rank(), 0)).unwrap();
+            assert_verdict(call!(group.grow_to(quorum)), ErrorKind::Argument, &[]);
+            call!(group.recv::<i32>(1 - rank.rank(), 0)).unwrap();
+            println!("applied");
+            await_cue(&rank, "stopped");
+            call!(group.grow_to(quorum)).unwrap();
+            println!("regrouped");
+            if !others_have_finished {
+                await_cue(&rank, "told");
+            }
+            assert_members(&mut group, &rank, &[0, 1]);
+        };
+        supervise(2, body, |launcher| {
+            let mut ranks = launcher.start_all();
+            let mut sleeper = launcher.env("ALLHANDS_JOIN", "1").start(0);
+            ranks[0].wait_for("applied");
+            stop(&sleeper);
+            cue(&launcher.rank(0), "stopped");
+            ranks[0].wait_for("regrouped");
+            if others_have_finished {
+                assert_pass(&mut ranks, &[]);
+            }
+            signal(&sleeper, Signal::CONT);
+            assert!(sleeper.wait().success());
+            cue(&launcher.rank(0), "told");
+            assert_pass(&mut ranks, &[]);
+        });
+    }
+}
+
+#[test]
 fn one_of_two_goes_on_only_once_the_other_is_known_to_be_dead() {
     let body = |rank: Rank| {
         let mut group = Member::built(rank.builder().liveness_timeout(SHORT_LIVENESS), &rank);
