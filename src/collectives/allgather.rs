@@ -5,6 +5,7 @@ use super::{
     shapes::{block, blocks},
 };
 use crate::engine::{Buffer::*, Flow, Steps};
+use allhands_transports::copy;
 
 pub(crate) async fn allgather(steps: &mut Steps<'_>, spans: Spans<'_>) -> Flow {
     if select::allgather_doubles(steps.layout, steps.output.len()) {
@@ -47,7 +48,7 @@ async fn on_board(steps: &mut Steps<'_>, spans: Spans<'_>) -> Flow {
     for index in 0..blocks(spans.longest(), size) {
         let mine = block(&(0..input.len()), size, index);
         if let Some(board) = &mut steps.engine.board {
-            board.open(mine.len()).0.copy_from_slice(&input[mine.clone()]);
+            copy(board.open(mine.len()).0, &input[mine.clone()]);
         }
         if steps.post(size * all.size())? {
             steps.meet().await?;
@@ -57,7 +58,7 @@ async fn on_board(steps: &mut Steps<'_>, spans: Spans<'_>) -> Flow {
         let posts = board.open(0).1;
         for (peer, _) in all.others() {
             let range = block(&spans.of(peer), size, index);
-            steps.output[range.clone()].copy_from_slice(posts.of(peer, range.len()));
+            copy(&mut steps.output[range.clone()], posts.of(peer, range.len()));
         }
     }
     Ok(())
@@ -85,10 +86,10 @@ async fn relayed(steps: &mut Steps<'_>, spans: Spans<'_>) -> Flow {
         steps.ticket = 2 * tick;
         for (peer, _) in layout.all.others().filter(|_| tick < count) {
             if relay(me, peer) == peer {
-                steps.send(peer, Input, mine.clone());
+                steps.send_piece(peer, Input, mine.clone());
             }
             if relay(peer, me) == me {
-                steps.recv(peer, Output, block(&spans.of(peer), size, tick));
+                steps.recv_piece(peer, Output, block(&spans.of(peer), size, tick));
             }
         }
         if let Some(index) = tick.checked_sub(lag) {

@@ -9,6 +9,7 @@ use super::{
     shapes::{Tree, block, blocks},
 };
 use crate::engine::{Buffer::Output, Flow, Steps};
+use allhands_transports::copy;
 
 #[inline]
 pub(crate) async fn broadcast(steps: &mut Steps<'_>, root: usize) -> Flow {
@@ -67,13 +68,13 @@ pub(super) async fn on_board(steps: &mut Steps<'_>, root: usize) -> Flow {
     steps.engine.algorithm = "board";
     for range in (0..blocks(all.len(), size)).map(|index| block(&all, size, index)) {
         if let Some(board) = steps.engine.board.as_mut().filter(|_| is_root) {
-            board.open(range.len()).0.copy_from_slice(&steps.output[range.clone()]);
+            copy(board.open(range.len()).0, &steps.output[range.clone()]);
         }
         if steps.post(range.len())? {
             steps.meet().await?;
         }
         if let Some(board) = steps.engine.board.as_mut().filter(|_| !is_root) {
-            steps.output[range.clone()].copy_from_slice(board.open(0).1.of(root, range.len()));
+            copy(&mut steps.output[range.clone()], board.open(0).1.of(root, range.len()));
         }
     }
     Ok(())

@@ -2,6 +2,10 @@
 //!
 //! Both ends queue the same transfers in the same order, so the stream needs no framing. A call's
 //! signature goes in front of its first bytes in each direction, even if there are none.
+//!
+//! On TCP the signature is padded to a cache line, and long pieces repeat it. A write often starts a
+//! page in the kernel, so with a shorter head or none the kernel's copies from and to a `Vec` would
+//! have the slow distance that `allhands_transports::copy` avoids.
 
 use super::{Buffer, Fault, Flow};
 use crate::signature::{Head, Signature};
@@ -9,7 +13,11 @@ use allhands_transports::Link;
 use bytemuck::{bytes_of, bytes_of_mut};
 use std::{collections::VecDeque, ops::Range};
 
-const HEAD: usize = size_of::<Head>();
+/// A head and its padding.
+type Line = [[u64; 4]; 2];
+
+/// The least piece that repeats the head.
+const LONG: usize = 16 << 10;
 
 pub(super) struct Transfer {
     pub buffer: Buffer,
@@ -19,35 +27,40 @@ pub(super) struct Transfer {
 }
 
 pub(super) struct Queue {
-    pub transfers: VecDeque<Transfer>,
+    /// Each with the bytes of head that have yet to move before it.
+    pub transfers: VecDeque<(usize, Transfer)>,
     /// The number of the last call that used this direction.
     call: u64,
-    /// How much of that call's signature has moved.
+    /// The length of a head on this link.
     head: usize,
 }
 
 impl Queue {
-    fn new() -> Self {
-        Self { transfers: VecDeque::new(), call: u64::MAX, head: HEAD }
+    fn new(link: &Link) -> Self {
+        let head = if link.is_shared() { size_of::<Head>() } else { size_of::<Line>() };
+        Self { transfers: VecDeque::new(), call: u64::MAX, head }
     }
 
     #[inline]
-    pub fn push(&mut self, call: u64, transfer: Transfer) {
-        if self.call != call {
-            (self.call, self.head) = (call, 0);
-        } else if transfer.range.is_empty() {
+    pub fn push(&mut self, call: u64, transfer: Transfer, is_piece: bool) {
+        let repeats = is_piece && self.head == size_of::<Line>() && transfer.range.len() >= LONG;
+        let headed = std::mem::replace(&mut self.call, call) != call || repeats;
+        if !headed && transfer.range.is_empty() {
             return;
         }
         // How far a queue backs up depends on timing, so it grows well past what has been seen.
         if self.transfers.len() == self.transfers.capacity() {
             self.transfers.reserve(32 + 3 * self.transfers.len());
         }
-        self.transfers.push_back(transfer);
+        self.transfers.push_back((if headed { self.head } else { 0 }, transfer));
     }
 
     /// What is left of the first transfer, once the call's signature has been seen to agree.
     pub fn promised(&self) -> usize {
-        self.transfers.front().filter(|_| self.head == HEAD).map_or(0, |first| first.range.len())
+        self.transfers
+            .front()
+            .filter(|(head, _)| *head == 0)
+            .map_or(0, |(_, first)| first.range.len())
     }
 
     /// Runs `transfer` in place of the call's first one, unless others are queued ahead of it.
@@ -63,11 +76,10 @@ impl Queue {
     /// Books `moved` bytes to the signature and then to the first transfer.
     #[inline]
     fn advance(&mut self, moved: usize) {
-        let head = moved.min(HEAD - self.head);
-        self.head += head;
-        let range = &mut self.transfers[0].range;
-        range.start += moved - head;
-        if range.start == range.end && self.head == HEAD {
+        let (head, Transfer { range, .. }) = &mut self.transfers[0];
+        range.start += moved.saturating_sub(*head);
+        *head = head.saturating_sub(moved);
+        if range.start == range.end && *head == 0 {
             self.transfers.pop_front();
         }
     }
@@ -79,7 +91,7 @@ pub(super) struct Lane {
     pub recvs: Queue,
     /// Whether it is on the engine's list of active lanes.
     pub listed: bool,
-    theirs: Head,
+    theirs: Line,
 }
 
 /// The memory that transfers refer to.
@@ -92,11 +104,11 @@ pub(super) struct Memory<'a> {
 impl Lane {
     pub fn new(link: Link) -> Self {
         Self {
+            sends: Queue::new(&link),
+            recvs: Queue::new(&link),
             link,
-            sends: Queue::new(),
-            recvs: Queue::new(),
             listed: false,
-            theirs: Head::default(),
+            theirs: Line::default(),
         }
     }
 
@@ -117,7 +129,7 @@ impl Lane {
     /// Sends once, and returns the bytes moved.
     #[inline]
     pub fn send(&mut self, peer: usize, mine: &Head, memory: &Memory<'_>) -> Flow<usize> {
-        let Some(Transfer { buffer, range, .. }) = self.sends.transfers.front() else {
+        let Some((left, Transfer { buffer, range, .. })) = self.sends.transfers.front() else {
             return Ok(0);
         };
         let source = match buffer {
@@ -125,7 +137,8 @@ impl Lane {
             Buffer::Output => memory.output,
             Buffer::Scratch => memory.scratch,
         };
-        let head = &bytes_of(&mine.0)[self.sends.head..];
+        let line = [mine.0, [0; 4]];
+        let head = &bytes_of(&line)[self.sends.head - left..self.sends.head];
         let moved = self
             .link
             .send(head, &source[range.clone()])
@@ -142,19 +155,18 @@ impl Lane {
         (signature, mine): (&Signature, &Head),
         memory: &mut Memory<'_>,
     ) -> Flow<usize> {
-        let Some(Transfer { buffer, range, .. }) = self.recvs.transfers.front() else {
+        let Some((left, Transfer { buffer, range, .. })) = self.recvs.transfers.front() else {
             return Ok(0);
         };
         let target =
             if *buffer == Buffer::Scratch { &mut *memory.scratch } else { &mut *memory.output };
-        let head = &mut bytes_of_mut(&mut self.theirs.0)[self.recvs.head..];
-        let missing = head.len();
+        let head = &mut bytes_of_mut(&mut self.theirs)[self.recvs.head - left..self.recvs.head];
         let moved = self
             .link
             .recv(head, &mut target[range.clone()])
             .map_err(|error| Fault::link(peer, &error))?;
-        if 0 < missing && missing <= moved && self.theirs != *mine {
-            return Err(Fault::disagreement(peer, self.theirs, *signature));
+        if (1..=moved).contains(left) && self.theirs[0] != mine.0 {
+            return Err(Fault::disagreement(peer, Head(self.theirs[0]), *signature));
         }
         self.recvs.advance(moved);
         Ok(moved)

@@ -9,7 +9,7 @@ use crate::{
     reduce::Kernel,
     signature::{Head, Signature},
 };
-use allhands_transports::Interest;
+use allhands_transports::{Interest, copy};
 use std::ops::Range;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -55,14 +55,26 @@ impl Steps<'_> {
     #[inline]
     pub fn send(&mut self, to: usize, buffer: Buffer, range: Range<usize>) {
         let call = self.engine.signature.number();
-        self.lane(to).sends.push(call, Transfer { buffer, range, ticket: 0 });
+        self.lane(to).sends.push(call, Transfer { buffer, range, ticket: 0 }, false);
     }
 
     /// Queues a receive.
     #[inline]
     pub fn recv(&mut self, from: usize, buffer: Buffer, range: Range<usize>) {
         let (call, ticket) = (self.engine.signature.number(), self.ticket);
-        self.lane(from).recvs.push(call, Transfer { buffer, range, ticket });
+        self.lane(from).recvs.push(call, Transfer { buffer, range, ticket }, false);
+    }
+
+    /// Queues a send that the peer takes whole, with one [`recv_piece`](Self::recv_piece).
+    pub fn send_piece(&mut self, to: usize, buffer: Buffer, range: Range<usize>) {
+        let call = self.engine.signature.number();
+        self.lane(to).sends.push(call, Transfer { buffer, range, ticket: 0 }, true);
+    }
+
+    /// Into the user's buffer, this is faster than a plain receive.
+    pub fn recv_piece(&mut self, from: usize, buffer: Buffer, range: Range<usize>) {
+        let (call, ticket) = (self.engine.signature.number(), self.ticket);
+        self.lane(from).recvs.push(call, Transfer { buffer, range, ticket }, true);
     }
 
     /// Sends a range of the input, at once if it is short and otherwise through the queue.
@@ -97,7 +109,7 @@ impl Steps<'_> {
     #[inline]
     pub fn copy(&mut self, from: Range<usize>, to: usize) {
         if let Some(input) = self.input {
-            self.output[to..to + from.len()].copy_from_slice(&input[from]);
+            copy(&mut self.output[to..to + from.len()], &input[from]);
         }
     }
 
@@ -199,8 +211,8 @@ impl Steps<'_> {
             if ticket.is_none() && next.is_none() && lane.sends.transfers.is_empty() {
                 lane.listed = !lane.link.settle().map_err(|error| Fault::link(peer, &error))?;
             }
-            done &=
-                ticket.map_or(!lane.listed, |ticket| next.is_none_or(|next| next.ticket > ticket));
+            done &= ticket
+                .map_or(!lane.listed, |ticket| next.is_none_or(|(_, next)| next.ticket > ticket));
             active[kept] = peer;
             kept += usize::from(lane.listed);
         }

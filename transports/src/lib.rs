@@ -4,6 +4,7 @@
 //! and all mapped memory of that library live here, behind safe types.
 
 mod bell;
+mod copy;
 pub mod host;
 mod link;
 pub mod shared;
@@ -11,5 +12,6 @@ pub mod tcp;
 mod wait;
 
 pub use bell::Bell;
+pub use copy::copy;
 pub use link::Link;
 pub use wait::{Interest, Patience, Waiter};

@@ -1,6 +1,6 @@
 //! One interface over both transports.
 
-use crate::{Interest, Waiter, shared::Pipe, tcp::Stream};
+use crate::{Interest, Waiter, copy, shared::Pipe, tcp::Stream};
 use std::io;
 
 /// An ordered byte stream to one peer and back. No method blocks.
@@ -71,7 +71,7 @@ pub(crate) fn spread(bytes: &[u8], head: &mut [u8], body: &mut [u8]) -> usize {
     let first = bytes.len().min(head.len());
     let second = (bytes.len() - first).min(body.len());
     head[..first].copy_from_slice(&bytes[..first]);
-    body[..second].copy_from_slice(&bytes[first..first + second]);
+    copy(&mut body[..second], &bytes[first..first + second]);
     first + second
 }
 
@@ -80,5 +80,5 @@ pub(crate) fn spread(bytes: &[u8], head: &mut [u8], body: &mut [u8]) -> usize {
 pub(crate) fn join(bytes: &mut [u8], head: &[u8], body: &[u8]) {
     let (first, second) = bytes.split_at_mut(head.len().min(bytes.len()));
     first.copy_from_slice(&head[..first.len()]);
-    second.copy_from_slice(&body[..second.len()]);
+    copy(second, &body[..second.len()]);
 }

@@ -12,6 +12,7 @@ use crate::{
     engine::{Flow, Steps},
     reduce::Kernel,
 };
+use allhands_transports::copy;
 use std::ops::Range;
 
 /// Posts a buffer so short that the call's own overhead would count, if that is the whole
@@ -35,7 +36,7 @@ pub(crate) fn quick_fold(steps: &mut Steps<'_>, kernel: &dyn Kernel) {
 #[inline]
 fn draft(steps: &mut Steps<'_>, range: Range<usize>) -> bool {
     let Some(board) = &mut steps.engine.board else { return false };
-    board.open(range.len()).0.copy_from_slice(&steps.input.unwrap_or(steps.output)[range]);
+    copy(board.open(range.len()).0, &steps.input.unwrap_or(steps.output)[range]);
     true
 }
 
@@ -72,15 +73,14 @@ pub(super) async fn sliced(steps: &mut Steps<'_>, kernel: &dyn Kernel) -> Flow {
         host.size(),
         kernel.width(),
     );
-    // A post has a place for each owner: its slice of one block, or the poster's own result.
+    // A post has a part for each owner: its slice of one block, or the poster's own result.
     let (size, stride) = (slice * host.size(), slice.next_multiple_of(64));
-    let (count, length) = (blocks(all.len(), size), stride * host.size());
+    let count = blocks(all.len(), size);
     let part = |index: usize, owner: usize| block(&block(&all, size, index), slice, owner);
-    let place = |owner: usize, range: &Range<usize>| owner * stride..owner * stride + range.len();
     steps.engine.algorithm = "sliced";
     for round in 0..count + 2 {
         let Some(board) = &mut steps.engine.board else { break };
-        let (draft, posts) = board.open(length);
+        let (draft, posts) = board.open_part(host.me, stride);
         if let Some(mine) =
             round.checked_sub(1).map(|index| part(index, host.me)).filter(|it| !it.is_empty())
         {
@@ -89,19 +89,20 @@ pub(super) async fn sliced(steps: &mut Steps<'_>, kernel: &dyn Kernel) -> Flow {
                 if member == host.me {
                     own
                 } else {
-                    Some(&posts.of(member, length)[place(host.me, &mine)])
+                    Some(&posts.part(member, host.me, stride)[..mine.len()])
                 }
             };
             kernel.fold(&mut steps.output[mine.clone()], host.size(), &operand, host.size());
-            draft[place(host.me, &mine)].copy_from_slice(&steps.output[mine]);
+            copy(&mut draft[..mine.len()], &steps.output[mine]);
         }
         for (owner, _) in host.others() {
-            let fresh = part(round, owner);
-            draft[place(owner, &fresh)]
-                .copy_from_slice(&steps.input.unwrap_or(steps.output)[fresh]);
+            let (fresh, (draft, posts)) = (part(round, owner), board.open_part(owner, stride));
+            copy(&mut draft[..fresh.len()], &steps.input.unwrap_or(steps.output)[fresh]);
             if let Some(done) = round.checked_sub(2).map(|index| part(index, owner)) {
-                steps.output[done.clone()]
-                    .copy_from_slice(&posts.of(owner, length)[place(owner, &done)]);
+                copy(
+                    &mut steps.output[done.clone()],
+                    &posts.part(owner, owner, stride)[..done.len()],
+                );
             }
         }
         if round <= count && steps.post(size)? {

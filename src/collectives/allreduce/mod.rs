@@ -18,6 +18,7 @@ use crate::{
     engine::{Flow, Scratch, Steps, Team},
     reduce::{Data, Received, Scalar, kernel, narrow, widen},
 };
+use allhands_transports::copy;
 use bytemuck::{cast_slice, cast_slice_mut};
 use sliced::Level;
 
@@ -133,14 +134,14 @@ pub(crate) async fn allreduce_many<T: Data>(
             let mut reduced = &*pack.bytes();
             for slice in slices[first..next].iter_mut().filter(|slice| is_short(slice)) {
                 let (part, rest) = reduced.split_at(size_of_val(*slice));
-                Received::new(slice).bytes().copy_from_slice(part);
+                copy(Received::new(slice).bytes(), part);
                 reduced = rest;
             }
             (first, filled) = (next, 0);
         }
         match slices.get_mut(next) {
             Some(slice) if is_short(slice) => {
-                pack.bytes()[filled..][..size_of_val(*slice)].copy_from_slice(cast_slice(slice));
+                copy(&mut pack.bytes()[filled..][..size_of_val(*slice)], cast_slice(slice));
                 filled += size_of_val(*slice);
             }
             Some(slice) => {

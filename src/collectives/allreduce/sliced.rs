@@ -75,10 +75,10 @@ impl Cut<'_> {
     fn gather(&self, steps: &mut Steps<'_>) {
         for (position, peer) in self.team.others() {
             if self.team.me < self.owners {
-                steps.send(peer, Output, self.slice(self.team.me));
+                steps.send_piece(peer, Output, self.slice(self.team.me));
             }
             if position < self.owners {
-                steps.recv(peer, Output, self.slice(position));
+                steps.recv_piece(peer, Output, self.slice(position));
             }
         }
     }

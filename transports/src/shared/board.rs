@@ -22,11 +22,17 @@ pub(super) const SLOT: usize = Board::CAPACITY + 4096 + 256;
 /// Each member has two slots, for odd and even rounds. It drafts round r + 1 only after it has seen
 /// everyone's round r, and nobody posts r before it has finished reading r - 1, whose slot the
 /// draft reuses. The borrows of [`open`](Self::open) enforce the second half.
+///
+/// So a draft may use any member's slot of that parity. Members trade places every other time, and
+/// each writes where it last read. Those lines are in its cache already, which halves the traffic
+/// between caches. Drafts overlap only if their heads differ, and then nobody reads them.
 #[derive(Debug)]
 pub struct Board {
     mapping: Arc<Mapping>,
     others: Box<[usize]>,
     present: Box<[usize]>,
+    /// This member's place in `present`.
+    me: usize,
     /// The last round that this member posted.
     round: u64,
     /// How many of `others` are known to have posted it.
@@ -39,7 +45,8 @@ impl Board {
 
     pub(super) fn new(mapping: Arc<Mapping>, present: &[usize]) -> Self {
         let others: Box<[usize]> = present.iter().copied().filter(|&m| m != mapping.me).collect();
-        Self { seen: others.len(), others, present: present.into(), mapping, round: 0 }
+        let me = present.iter().take_while(|&&member| member != mapping.me).count();
+        Self { seen: others.len(), others, present: present.into(), me, mapping, round: 0 }
     }
 
     /// The next post, `length` bytes to fill in, and the posts of the round that has just ended.
@@ -48,8 +55,19 @@ impl Board {
     /// If that round is not complete, or `length` is over the capacity.
     #[inline]
     pub fn open(&mut self, length: usize) -> (&mut [u8], Posts<'_>) {
+        self.open_at(self.payload(self.mapping.me, self.round + 1, length), length)
+    }
+
+    /// Like [`open`](Self::open), for a post that has a part of `length` bytes for each member.
+    /// It gives the part for `reader`. The poster's own part is for all to read.
+    #[inline]
+    pub fn open_part(&mut self, reader: usize, length: usize) -> (&mut [u8], Posts<'_>) {
+        self.open_at(self.part(self.me, reader, self.round + 1, length), length)
+    }
+
+    #[inline]
+    fn open_at(&mut self, at: usize, length: usize) -> (&mut [u8], Posts<'_>) {
         assert!(self.seen == self.others.len());
-        let at = self.payload(self.mapping.me, self.round + 1, length);
         // SAFETY: everyone has posted the current round, so nobody still reads the one before it,
         // and nobody reads the next before `post`, which needs this borrow to have ended.
         (unsafe { self.mapping.bytes_mut(at, length) }, Posts(self))
@@ -58,8 +76,26 @@ impl Board {
     #[inline]
     fn payload(&self, member: usize, round: u64, length: usize) -> usize {
         assert!(length <= Self::CAPACITY);
-        let inside = if length <= LINE - INLINE_AT { INLINE_AT } else { LINE };
-        self.mapping.geometry.slot(member, round) + inside
+        if length <= LINE - INLINE_AT {
+            return self.mapping.geometry.slot(member, round) + INLINE_AT;
+        }
+        let member = match *self.present {
+            [first, second] if trades(round) => first + second - member,
+            _ => member,
+        };
+        self.mapping.geometry.slot(member, round) + LINE
+    }
+
+    #[inline]
+    fn part(&self, writer: usize, reader: usize, round: u64, length: usize) -> usize {
+        let members = self.present.len();
+        assert!(writer.max(reader) < members && length <= Self::CAPACITY / members);
+        let (slot, place) = match trades(round) {
+            false => (writer, reader),
+            true if writer == reader => ((writer + 1) % members, (writer + 1) % members),
+            true => (reader, writer),
+        };
+        self.mapping.geometry.slot(self.present[slot], round) + LINE + place * length
     }
 
     /// Publishes the draft, which starts a round.
@@ -121,6 +157,11 @@ impl Board {
     }
 }
 
+#[inline]
+fn trades(round: u64) -> bool {
+    round & 2 != 0
+}
+
 /// The posts of a complete round.
 #[derive(Debug, Clone, Copy)]
 pub struct Posts<'a>(&'a Board);
@@ -129,8 +170,18 @@ impl<'a> Posts<'a> {
     /// What `member` posted, given the length that it drafted.
     #[inline]
     pub fn of(self, member: usize, length: usize) -> &'a [u8] {
-        let at = self.0.payload(self.0.present[member], self.0.round, length);
-        // SAFETY: the member reuses this slot only after our next `post`, which needs this borrow
+        self.at(self.0.payload(self.0.present[member], self.0.round, length), length)
+    }
+
+    /// The part that `writer` drafted for `reader`.
+    #[inline]
+    pub fn part(self, writer: usize, reader: usize, length: usize) -> &'a [u8] {
+        self.at(self.0.part(writer, reader, self.0.round, length), length)
+    }
+
+    #[inline]
+    fn at(self, at: usize, length: usize) -> &'a [u8] {
+        // SAFETY: a member reuses this slot only after our next `post`, which needs this borrow
         // to have ended.
         unsafe { self.0.mapping.bytes(at, length) }
     }
