@@ -103,7 +103,12 @@ pub(super) fn owners(layout: &Layout, size: usize, bytes: usize) -> usize {
 /// The bytes that one rank sends one peer at a time, when `peers` do so at once. Finishing such a
 /// piece before starting the next keeps it in the cache.
 pub(super) fn piece(layout: &Layout, peers: usize) -> usize {
-    let largest = if layout.distant || peers > 4 { 128 * KIB } else { 256 * KIB };
+    let largest = match peers {
+        _ if layout.distant => 128 * KIB,
+        ..=2 => 512 * KIB,
+        3..=8 => 256 * KIB,
+        _ => 128 * KIB,
+    };
     layout.tuning.block.unwrap_or((IN_FLIGHT / 2 / peers.max(1)).min(largest)).max(1)
 }
 
