@@ -142,6 +142,10 @@ pub(crate) async fn form(
         let seat =
             Seat { node, settings: settings.clone(), store, census: roster.clone(), blocking };
         let mut group = Group::unformed(seat, roster.clone(), Family::default())?;
+        if joins {
+            // Nothing says how long the welcome lay unread.
+            group.watch().doubt();
+        }
         match group.wire().await {
             Err(_) if joins => group.regroup(Vec::new()).await?,
             wired => wired?,

@@ -32,6 +32,7 @@ pub(super) enum Action {
 struct Neighbour {
     /// Its silence counts from here.
     heard: Time,
+    last_beat: Option<Time>,
     linked: bool,
     dial_at: Option<Time>,
     waiting_in: Option<Signature>,
@@ -44,7 +45,7 @@ pub(super) struct Gossip {
     pub liveness: Duration,
     pub actions: Vec<Action>,
     /// This rank has been out of touch, so the others may have given it up, gone on and exited,
-    /// all unheard. A heartbeat from this time on shows that they have not.
+    /// all unheard. A heartbeat from every neighbour, from this time on, shows that they have not.
     doubt: Option<Time>,
     neighbours: BTreeMap<usize, Neighbour>,
     notes: BTreeMap<(Subject, usize), Note>,
@@ -52,8 +53,7 @@ pub(super) struct Gossip {
 
 impl Gossip {
     pub fn new(me: usize, size: usize, liveness: Duration) -> Self {
-        let (actions, neighbours, notes) = Default::default();
-        let doubt = Some(Time::ZERO);
+        let (actions, doubt, neighbours, notes) = Default::default();
         let mut gossip = Self { me, size, liveness, actions, doubt, neighbours, notes };
         for distance in (0..).map(|power| 1 << power).take_while(|&distance| distance < size) {
             for peer in [(me + distance) % size, (me + size - distance) % size] {
@@ -65,7 +65,8 @@ impl Gossip {
 
     fn expect(&mut self, peer: usize, dial_at: Time) -> &mut Neighbour {
         let heard = dial_at + FIRST_WORD.saturating_sub(self.liveness);
-        let expected = Neighbour { heard, linked: false, dial_at: Some(dial_at), waiting_in: None };
+        let (last_beat, linked, waiting_in) = Default::default();
+        let expected = Neighbour { heard, last_beat, linked, dial_at: Some(dial_at), waiting_in };
         self.neighbours.entry(peer).or_insert(expected)
     }
 
@@ -95,9 +96,18 @@ impl Gossip {
         }
     }
 
-    /// The peer closed its link, or refuses one.
-    pub fn closed(&mut self, peer: usize) {
+    /// The link to the peer has ended. Returns whether to dial again to learn why: a living rank
+    /// that has closed it answers with a reset too, which can overtake its goodbye.
+    pub fn broke(&mut self, peer: usize) -> bool {
         self.neighbours.entry(peer).and_modify(|neighbour| neighbour.linked = false);
+        if self.departure(peer).is_some() {
+            self.closed(peer);
+        }
+        self.departure(peer).is_none()
+    }
+
+    /// The peer refuses a link.
+    pub fn closed(&mut self, peer: usize) {
         match self.departure(peer) {
             Some(Departure::Silent) => self.post(peer, 1, Body::Gone(Departure::SilentThenClosed)),
             _ => self.post(peer, 0, Body::Gone(Departure::Exited)),
@@ -113,17 +123,18 @@ impl Gossip {
         neighbour.heard = now;
         match message {
             Message::Beat(waiting_in) => {
-                neighbour.waiting_in = waiting_in;
-                self.doubt.take_if(|until| now >= *until);
+                (neighbour.waiting_in, neighbour.last_beat) = (waiting_in, Some(now));
+                self.doubt.into_iter().for_each(|since| self.doubt(since));
             }
             Message::Note(note) if note.fits(self.size) => self.spread(note, from),
             Message::Note(_) => {}
         }
     }
 
-    /// This process has stood still, and the heartbeats that it reads next may be stale.
-    pub fn woke(&mut self, now: Time) {
-        self.doubt = Some(now + self.liveness);
+    /// Takes it that this rank may have been given up, until all neighbours beat after `since`.
+    pub fn doubt(&mut self, since: Time) {
+        let since = self.doubt.max(Some(since));
+        self.doubt = since.filter(|_| self.neighbours.values().any(|it| it.last_beat < since));
     }
 
     pub fn may_be_given_up(&self) -> bool {

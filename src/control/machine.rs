@@ -71,7 +71,8 @@ impl Machine {
         let gap = clock.saturating_sub(std::mem::replace(&mut self.last_seen, clock));
         self.now += gap.min(2 * self.tick());
         if gap > self.gossip.liveness / 2 {
-            self.gossip.woke(self.now);
+            // The heartbeats that are read next may be stale.
+            self.gossip.doubt(self.now + 2 * self.tick());
         }
     }
 

@@ -39,7 +39,8 @@ enum Event {
     Dialled(usize),
     Linked(usize),
     Message(usize, Message),
-    Closed(usize),
+    Broken(usize),
+    Refused(usize),
 }
 
 pub struct World {
@@ -122,7 +123,13 @@ impl World {
         self.dead.insert(rank);
         let peers: Vec<usize> =
             self.links.keys().filter(|link| link.1 == rank).map(|link| link.0).collect();
-        peers.into_iter().for_each(|peer| self.transmit(rank, peer, Event::Closed(rank)));
+        peers.into_iter().for_each(|peer| self.transmit(rank, peer, Event::Broken(rank)));
+    }
+
+    /// Both ends see their link reset, though both are alive.
+    pub fn reset(&mut self, one: usize, other: usize) {
+        self.transmit(one, other, Event::Broken(one));
+        self.transmit(other, one, Event::Broken(other));
     }
 
     /// Resumes the stopped ranks and heals the cut.
@@ -155,14 +162,15 @@ impl World {
             Event::Dialled(from)
             | Event::Linked(from)
             | Event::Message(from, _)
-            | Event::Closed(from) => self.cut.contains(&from) != self.cut.contains(&rank),
+            | Event::Broken(from)
+            | Event::Refused(from) => self.cut.contains(&from) != self.cut.contains(&rank),
         };
         match event {
             event if across || (self.stopped.contains(&rank) && !self.dead.contains(&rank)) => {
                 self.held.push((rank, event))
             }
             Event::Dialled(from) if self.dead.contains(&rank) => {
-                self.transmit(rank, from, Event::Closed(rank))
+                self.transmit(rank, from, Event::Refused(rank))
             }
             Event::Dialled(from) => {
                 self.transmit(rank, from, Event::Linked(rank));
@@ -177,7 +185,14 @@ impl World {
             Event::Message(from, message) => {
                 self.step(rank, |machine| machine.receive(from, message))
             }
-            Event::Closed(peer) => self.step(rank, |machine| machine.gossip.closed(peer)),
+            Event::Broken(peer) => {
+                let mut unexplained = false;
+                self.step(rank, |machine| unexplained = machine.gossip.broke(peer));
+                if unexplained {
+                    self.transmit(rank, peer, Event::Dialled(rank));
+                }
+            }
+            Event::Refused(peer) => self.step(rank, |machine| machine.gossip.closed(peer)),
         }
     }
 

@@ -60,6 +60,16 @@ fn an_exit_is_no_failure_until_the_rank_is_needed() {
 }
 
 #[test]
+fn a_link_that_is_reset_is_no_exit() {
+    for (mut world, rank) in worlds(2) {
+        world.reset(rank, (rank + 1) % world.machines.len());
+        world.run(3 * LIVENESS);
+        assert_calm(&world);
+        assert!(world.machines.iter().all(|machine| machine.gossip.departures().next().is_none()));
+    }
+}
+
+#[test]
 fn a_survivor_that_gives_up_first_is_not_blamed() {
     for (mut world, victim) in worlds(3) {
         enter_all_but(&mut world, None);
@@ -302,5 +312,19 @@ fn a_rank_that_wakes_to_find_all_gone_goes_on_only_if_it_was_heard_since() {
         let outcome = world.machines[sleeper].outcome().unwrap();
         let expected = if heard { Ok(vec![sleeper]) } else { Err(NoQuorum) };
         assert_eq!(outcome.map(|plan| plan.kept).map_err(|error| error.kind()), expected);
+    }
+}
+
+#[test]
+fn ranks_that_stood_still_together_do_not_vouch_for_each_other() {
+    for (mut world, _) in worlds(5) {
+        world.stopped = BTreeSet::from([0, 1]);
+        world.run(LIVENESS * 2 / 3);
+        world.running().into_iter().for_each(|rank| world.kill(rank));
+        world.mend();
+        world.run(2 * LIVENESS);
+        shrink_all(&mut world);
+        world.run(2 * LIVENESS);
+        assert!(decisions(&world).is_empty());
     }
 }

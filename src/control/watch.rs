@@ -169,12 +169,7 @@ impl Watch {
             Ok(stream) => self.link(peer, stream),
             Err(DialError::Gone(cause)) => {
                 tracing::debug!(peer, cause, "a rank refuses its watch link");
-                // If the peer's own link is up, that link's end says when it has really gone.
-                self.step(false, |state| {
-                    if !state.outlets.contains_key(&peer) {
-                        state.machine.gossip.closed(peer);
-                    }
-                });
+                self.refused(peer);
             }
             Err(error) => self.report(Evidence::Proof(
                 ErrorKind::Connect,
@@ -182,6 +177,15 @@ impl Watch {
                 format!("cannot be reached: {error}"),
             )),
         }
+    }
+
+    fn refused(self: &Arc<Self>, peer: usize) {
+        // If the peer's own link is up, that link's end says when it has really gone.
+        self.step(false, |state| {
+            if !state.outlets.contains_key(&peer) {
+                state.machine.gossip.closed(peer);
+            }
+        });
     }
 
     fn link(self: &Arc<Self>, peer: usize, stream: TcpStream) {
@@ -205,6 +209,7 @@ impl Watch {
     }
 
     async fn listen(self: Arc<Self>, peer: usize, reader: OwnedReadHalf, first: bool) {
+        let far = reader.peer_addr().ok().map(|address| address.ip());
         let mut reader = BufReader::with_capacity(2048, reader);
         let end = loop {
             match frame::read::<Message>(&mut reader).await {
@@ -212,13 +217,25 @@ impl Watch {
                 Err(error) => break error.kind(),
             }
         };
+        // Any other end, such as a timeout, does not hint that the process has gone.
+        if !first || !matches!(end, io::ErrorKind::UnexpectedEof | io::ErrorKind::ConnectionReset) {
+            return;
+        }
         // When both ends dialled, the peer's last words may still be unread on the other link.
-        if !first || !self.state.lock().spares.is_empty() {
+        if !self.state.lock().spares.is_empty() {
             sleep(Duration::from_millis(20)).await;
         }
-        // Any other end, such as a timeout, does not show that the process has gone.
-        if matches!(end, io::ErrorKind::UnexpectedEof | io::ErrorKind::ConnectionReset) {
-            self.step(false, |state| state.machine.gossip.closed(peer));
+        let mut unexplained = false;
+        self.step(false, |state| {
+            state.outlets.remove(&peer);
+            unexplained = state.machine.gossip.broke(peer);
+        });
+        if unexplained {
+            let (contact, door) = (&self.roster.members[peer].contact, self.door(Service::Watch));
+            match Box::pin(self.endpoint.redial(contact, far, door, self.rank)).await {
+                Ok(stream) => self.link(peer, stream),
+                Err(_) => self.refused(peer),
+            }
         }
     }
 
@@ -319,6 +336,16 @@ impl Watch {
                 false => state.machine.relate(verdict),
             });
         }
+    }
+
+    /// This rank was out of touch before this watch began, and may have been given up since.
+    pub fn doubt(self: &Arc<Self>) {
+        self.step(false, |state| state.machine.gossip.doubt(Duration::ZERO));
+    }
+
+    pub fn may_be_given_up(self: &Arc<Self>) -> bool {
+        self.step(false, |_| {});
+        self.state.lock().machine.gossip.may_be_given_up()
     }
 
     /// False in a forked child.

@@ -160,6 +160,9 @@ impl Group {
                 ..self.seat.clone()
             };
             let mut next = Self::unformed(seat, roster.clone(), Family::default())?;
+            if watch.may_be_given_up() {
+                next.watch().doubt();
+            }
             next.lineage = std::mem::take(&mut self.lineage);
             *next.lineage.watch.lock() = Arc::downgrade(next.watch());
             *self = next;

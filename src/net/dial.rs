@@ -9,7 +9,7 @@ use bytemuck::{Zeroable, bytes_of, bytes_of_mut};
 use futures_util::{StreamExt, stream::FuturesUnordered};
 use std::{
     io,
-    net::SocketAddr,
+    net::{IpAddr, SocketAddr},
     time::{Duration, Instant},
 };
 use tokio::{
@@ -20,6 +20,8 @@ use tokio::{
 
 /// One attempt ends after this, so that an address which swallows packets is tried afresh.
 const ATTEMPT: Duration = Duration::from_secs(20);
+/// A host that has just ended a connection answers a new one within this.
+const REDIAL: Duration = Duration::from_secs(2);
 
 #[derive(Debug, Clone, thiserror::Error)]
 pub(crate) enum DialError {
@@ -55,6 +57,23 @@ impl Endpoint {
             }
             pause = (pause * 2).min(Duration::from_secs(1));
         }
+    }
+
+    /// Makes one attempt, straight after a connection with the address `far` has ended. It keeps to
+    /// that address if `contact` offers it, since others may swallow packets.
+    pub async fn redial(
+        &self,
+        contact: &Contact,
+        far: Option<IpAddr>,
+        door: Door,
+        from: usize,
+    ) -> Result<TcpStream, DialError> {
+        let far = far.map(|ip| ip.to_canonical());
+        let is_far = |it: &&String| it.parse().is_ok_and(|it: SocketAddr| Some(it.ip()) == far);
+        let known = contact.addresses.iter().find(is_far).map(|address| vec![address.clone()]);
+        let addresses = known.unwrap_or_else(|| contact.addresses.clone());
+        let contact = Contact { addresses, ..*contact };
+        self.dial_once(&contact, door, from as u32, Instant::now() + REDIAL).await
     }
 
     /// Tries all addresses side by side. Only the first to answer gets the proof, so the far end

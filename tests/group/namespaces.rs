@@ -1,7 +1,7 @@
 //! Jobs across hosts made of network namespaces. `.ci/test-namespaces` runs these.
 #![allow(unsafe_code)]
 
-use crate::harness::{Member, SHORT_LIVENESS, assert_pass, failure};
+use crate::harness::{MOMENT, Member, SHORT_LIVENESS, assert_pass, assert_verdict, failure};
 use crate::support::{await_cue, cue, meet, shared_mappings};
 use allhands::{
     ErrorKind, Op,
@@ -77,6 +77,15 @@ impl Drop for Network {
 /// Runs a rank on each of `hosts`, with no interface given. Once all have formed the group, the
 /// network is cut between the two `sides`, and then `body` runs.
 fn across(hosts: &[usize], sides: [&[usize]; 2], body: impl Fn(&mut Member, &Rank) + Sync) {
+    across_with(SHORT_LIVENESS, hosts, sides, body);
+}
+
+fn across_with(
+    liveness: Duration,
+    hosts: &[usize],
+    sides: [&[usize]; 2],
+    body: impl Fn(&mut Member, &Rank) + Sync,
+) {
     let body = |rank: Rank| {
         let path = format!("/run/netns/{}-{}", env::var("NETWORK").unwrap(), hosts[rank.rank()]);
         let namespace = File::open(path).unwrap();
@@ -84,7 +93,7 @@ fn across(hosts: &[usize], sides: [&[usize]; 2], body: impl Fn(&mut Member, &Ran
         // SAFETY: the process's other threads are blocked, and read no variables.
         unsafe { env::remove_var("ALLHANDS_INTERFACE") };
         let builder = allhands::Group::builder(rank.rank(), rank.size());
-        let mut group = Member::built(builder.liveness_timeout(SHORT_LIVENESS), &rank);
+        let mut group = Member::built(builder.liveness_timeout(liveness), &rank);
         group.assert_works();
         println!("ready");
         await_cue(&rank, "go");
@@ -151,5 +160,42 @@ fn of_three_against_two_only_the_three_go_on() {
             shrunk.unwrap();
             assert_eq!(call!(group.allgather_one(rank.rank())).unwrap(), [1, 2, 4]);
         }
+    });
+}
+
+#[test]
+#[ignore = "needs network namespaces: run .ci/test-namespaces"]
+fn a_rank_that_never_noticed_a_partition_does_not_go_on_alone_once_it_heals() {
+    across_with(Duration::from_secs(600), &[0, 1, 2], [&[0, 1], &[2]], |group, rank| {
+        let heal = || {
+            let status = Command::new("nft").args(["delete", "table", "ip", "cut"]).status();
+            assert!(status.unwrap().success());
+        };
+        if rank.rank() < 2 {
+            assert_verdict(call!(group.within(MOMENT).barrier()), ErrorKind::Frozen, &[2]);
+            call!(group.shrink()).unwrap();
+            heal();
+            return meet(rank, "shrunk");
+        }
+        meet(rank, "shrunk");
+        // This reaches the others' closed sockets, whose kernels then drop the unsent news.
+        ask!(group.abort("to send something"));
+        std::thread::sleep(MOMENT);
+        heal();
+        assert_eq!(failure(call!(group.shrink())).kind(), ErrorKind::Evicted);
+    });
+}
+
+#[test]
+#[ignore = "needs network namespaces: run .ci/test-namespaces"]
+fn an_exit_is_known_although_the_second_address_never_refuses() {
+    across_with(Duration::from_secs(600), &[1, 2], [&[], &[]], |group, rank| {
+        if rank.rank() == 1 {
+            cue(rank, "done-1");
+            process::exit(0);
+        }
+        assert_verdict(call!(group.barrier()), ErrorKind::Exited, &[1]);
+        call!(group.shrink()).unwrap();
+        assert_eq!(group.place(), (0, 1));
     });
 }
