@@ -265,7 +265,12 @@ fn another_thread_can_abort_a_blocked_call() {
             } else if rank.rank() == 3 {
                 await_cue(&rank, "returned");
             }
-            let error = assert_verdict(call!(group.barrier()), ErrorKind::Aborted, &[aborter]);
+            let mut outcome = call!(group.barrier());
+            if rank.rank() == 3 {
+                // All the others did enter that barrier, so it passes if it outruns the news.
+                outcome = outcome.and_then(|()| call!(group.barrier()));
+            }
+            let error = assert_verdict(outcome, ErrorKind::Aborted, &[aborter]);
             assert_says(&error, &["out of disk"]);
             cue(&rank, "returned");
         });
