@@ -162,7 +162,7 @@ pub(super) fn radix(layout: &Layout, size: usize, bytes: usize) -> usize {
         Some(Algorithm::Sliced) => 1,
         // On loopback a hop costs no more than a send, which takes the sender microseconds.
         None if bytes <= 16 * KIB && layout.largest_host == 1 && !layout.distant => 2,
-        None if bytes <= 16 * KIB || layout.is_crowded() => 8,
+        None if bytes <= 16 * KIB => 8,
         None if bytes >= size * 256 * KIB => 1,
         None => 2,
     }

@@ -76,6 +76,7 @@ impl Idler {
     /// Counts the moving of `bytes`, and says whether it is time to [`rest`](Self::rest).
     #[inline]
     pub fn tired(&mut self, bytes: usize) -> bool {
+        self.waiter.step();
         self.work += 200 + bytes / 4;
         self.work > SLICE
     }

@@ -25,6 +25,8 @@ const SHORTEST_BAN: Duration = Duration::from_millis(1);
 const LONGEST_BAN: Duration = Duration::from_millis(256);
 /// This many fast yields in a row show that the other program has gone.
 const TRUSTED: u32 = 64;
+/// This many steps with no wait between them show that a peer had run ahead.
+const BACKLOG: usize = 32;
 
 /// What a link is waited on for.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -63,6 +65,7 @@ pub struct Waiter {
     yield_ban: Option<Instant>,
     last_ban: Duration,
     fast_yields: u32,
+    steps: usize,
     subscribed: Vec<libc::pollfd>,
     /// A poll set that holds sockets only during a park, so that no packet wakes a reactor while
     /// the caller spins.
@@ -87,6 +90,7 @@ impl Waiter {
             yield_ban: None,
             last_ban: Duration::ZERO,
             fast_yields: 0,
+            steps: 0,
             subscribed,
             parking,
         })
@@ -124,6 +128,12 @@ impl Waiter {
         if self.may_spin { SPINS_PER_CLOCK } else { 1 }
     }
 
+    /// Counts a step of the caller's progress.
+    #[inline]
+    pub fn step(&mut self) {
+        self.steps = self.steps.wrapping_add(1);
+    }
+
     /// Spins or yields once, or returns false if it is time to park.
     #[inline]
     pub fn pause(&mut self, patience: &mut Patience) -> bool {
@@ -142,6 +152,10 @@ impl Waiter {
     fn try_yield(&mut self, patience: &mut Patience) -> bool {
         if patience.yields >= YIELDS {
             return false;
+        }
+        // The last slow yield went to a peer, whose every send would have to wake a parked rank.
+        if std::mem::take(&mut self.steps) >= BACKLOG && !self.may_spin {
+            (self.yield_ban, self.last_ban) = (None, Duration::ZERO);
         }
         let before = Instant::now();
         if self.yield_ban.is_some_and(|until| before < until) {
