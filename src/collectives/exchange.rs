@@ -1,8 +1,11 @@
 //! Gather, scatter and alltoall, with even or uneven parts: each part goes straight to where it
-//! belongs, all at once.
+//! belongs.
 
-use super::{Spans, broadcast, select};
-use crate::engine::{Buffer::Output, Flow, Steps};
+use super::{
+    Spans, broadcast, select,
+    shapes::{block, blocks},
+};
+use crate::engine::{Buffer::*, Flow, Steps};
 use std::ops::Range;
 
 /// `outgoing` and `incoming` give the range, if any, that goes to or comes from each rank.
@@ -76,5 +79,32 @@ pub(crate) async fn alltoall(
     outgoing: Spans<'_>,
     incoming: Spans<'_>,
 ) -> Flow {
+    if select::alltoall_pairs_up(steps.layout, outgoing.longest().max(incoming.longest())) {
+        return pairwise(steps, outgoing, incoming).await;
+    }
     exchange(steps, |to| Some(outgoing.of(to)), |from| Some(incoming.of(from))).await
+}
+
+/// One partner and one piece at a time, so that what is in flight stays in the cache.
+async fn pairwise(steps: &mut Steps<'_>, outgoing: Spans<'_>, incoming: Spans<'_>) -> Flow {
+    let (me, size) = (steps.layout.all.me, steps.layout.all.size());
+    let piece = select::piece(steps.layout, 1);
+    steps.engine.algorithm = "pairwise";
+    // In each round, the ranks of a pair add up to the round's number.
+    for peer in (0..size).map(|round| (round + size - me) % size) {
+        let (from, to) = (outgoing.of(peer), incoming.of(peer));
+        if peer == me {
+            steps.copy_in_gaps(from, to.start, select::GAP).await?;
+            continue;
+        }
+        // A short part is sent as `exchange` sends it, which a peer with only short parts runs.
+        for index in 0..blocks(from.len().max(to.len()), piece) {
+            let send = if from.len() > piece { Steps::send_piece } else { Steps::send };
+            let recv = if to.len() > piece { Steps::recv_piece } else { Steps::recv };
+            send(steps, peer, Input, block(&from, piece, index));
+            recv(steps, peer, Output, block(&to, piece, index));
+            steps.wait(steps.ticket).await?;
+        }
+    }
+    steps.finish().await
 }

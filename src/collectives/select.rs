@@ -1,5 +1,5 @@
 //! Which algorithm runs, and every threshold. A choice depends only on the call's signature and the
-//! layout, so all ranks make the same one.
+//! layout, so all ranks make the same one, unless it says otherwise.
 
 use super::Reduction;
 use crate::engine::Layout;
@@ -144,6 +144,13 @@ pub(super) fn broadcasts_on_board(layout: &Layout, bytes: usize) -> bool {
         .tuning
         .algorithm
         .map_or(bytes > 4 * KIB && layout.all.size() > 2, |forced| forced == Algorithm::Sliced)
+}
+
+/// Whether an alltoall takes its peers one by one, which a network's latency would make slow. With
+/// uneven parts, ranks may choose differently.
+#[inline]
+pub(super) fn alltoall_pairs_up(layout: &Layout, longest: usize) -> bool {
+    !layout.distant && longest > piece(layout, 1)
 }
 
 /// Whether a scatter broadcasts all the parts.

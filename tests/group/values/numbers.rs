@@ -137,3 +137,17 @@ fn local_ranks_count_those_on_the_same_host() {
         assert_eq!((ask!(group.local_rank()), ask!(group.local_size())), expected);
     });
 }
+
+#[test]
+fn an_alltoallv_with_one_long_part_is_right() {
+    // Ranks 0 and 1 cut their parts into pieces, and the others do not.
+    let count = |from: usize, to: usize| if (from, to) == (0, 1) { 300_001 } else { 5_000 };
+    let part = move |from, to| (0..count(from, to)).map(move |i| (i * 16 + from * 4 + to) as u32);
+    on_each(FOUR, move |group, _| {
+        let (rank, size) = group.place();
+        let counts: Vec<usize> = (0..size).map(|to| count(rank, to)).collect();
+        let input: Vec<u32> = (0..size).flat_map(|to| part(rank, to)).collect();
+        let got = call!(group.alltoallv(&input, &counts)).unwrap().into_vec();
+        assert!(got.into_iter().eq((0..size).flat_map(|from| part(from, rank))));
+    });
+}
