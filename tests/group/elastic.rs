@@ -295,6 +295,10 @@ fn a_newcomer_that_died_waiting_does_not_hurt_the_job() {
         call!(group.grow()).unwrap();
         println!("ready");
         await_cue(&rank, "killed");
+        // If rank 0 has yet to see the death, the group regroups without the newcomer, and says 1.
+        let first = call!(group.grow()).unwrap();
+        assert!(first <= 1);
+        assert_eq!(call!(group.allgather_one(first)).unwrap(), [first; 2]);
         assert_eq!(call!(group.grow()).unwrap(), 0);
         assert_members(&mut group, &rank, &[0, 1]);
     };

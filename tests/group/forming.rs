@@ -18,7 +18,7 @@ use std::{
         atomic::{AtomicUsize, Ordering::SeqCst},
     },
     thread,
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 /// For connects that are meant to time out.
@@ -291,10 +291,12 @@ fn each_of_256_ranks_reads_the_store_at_most_three_times() {
         if rank.rank() > 0 {
             await_record(&rank);
         }
-        let store = Watched::open(&rank.store(), Duration::ZERO);
+        let (store, began) = (Watched::open(&rank.store(), Duration::ZERO), Instant::now());
         Member::from(rank.builder().blocking().connect(store.clone()).unwrap()).assert_works();
-        let reads = store.reads.load(SeqCst);
-        assert!(reads <= 3 && (reads > 0 || rank.rank() == 0), "{reads} reads");
+        // For as long as ranks are missing, rank 0 looks for a rival: after 5 s, then more rarely.
+        let looks = if rank.rank() == 0 { (began.elapsed().as_secs() + 11) / 16 } else { 0 };
+        let reads = store.reads.load(SeqCst) as u64;
+        assert!(reads <= 3 + looks && (reads > 0 || rank.rank() == 0), "{reads} reads");
     });
 }
 
