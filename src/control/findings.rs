@@ -87,9 +87,18 @@ pub(super) fn overdue(me: usize, answers: &Answers<'_>, limit: &str) -> Verdict 
             return Verdict::new(ErrorKind::Stalled, vec![waiter, sender], deed);
         }
     }
+    // A peer that has finished the waiter's call owes it nothing: the waiter has yet to wake.
+    let finished =
+        |it: &Status| next_number(&it.calls).saturating_sub((it.mode == Mode::Call).into());
+    let debtor = |waiter| {
+        let in_call = answers.get(&waiter).filter(|it| it.mode == Mode::Call);
+        awaited(waiter).iter().find(|peer| {
+            in_call.zip(answers.get(peer)).is_none_or(|(it, peer)| finished(peer) <= finished(it))
+        })
+    };
     // Follow who waits for whom, to a rank that waits for nobody or around a circle.
     let mut chain = vec![me];
-    while let Some(&next) = awaited(chain[chain.len() - 1]).first() {
+    while let Some(&next) = debtor(chain[chain.len() - 1]) {
         if let Some(start) = chain.iter().position(|&rank| rank == next) {
             let deed = format!("waited for each other, and did not finish {limit}");
             return Verdict::new(ErrorKind::Stalled, chain.split_off(start), deed);

@@ -190,6 +190,21 @@ fn a_link_that_does_not_deliver_is_named_by_both_its_ends() {
     }
 }
 
+#[test]
+fn a_rank_that_sleeps_in_a_call_which_the_others_finished_is_named_alone() {
+    for (mut world, sleeper) in worlds(2).step_by(4) {
+        enter_all_but(&mut world, None);
+        for application in &mut world.applications {
+            (application.0.mode, application.0.awaited) = (Mode::Message, vec![sleeper]);
+        }
+        let peer = (sleeper + 1) % world.machines.len();
+        let status = &mut world.applications[sleeper].0;
+        (status.mode, status.awaited) = (Mode::Call, vec![peer]);
+        world.run(TIMEOUT + SECOND);
+        assert_verdict(&world, &world.running(), Absent, &[sleeper]);
+    }
+}
+
 /// The different plans that ranks have decided on, whether or not they lived on.
 fn decisions(world: &World) -> BTreeSet<Vec<usize>> {
     world.machines.iter().filter_map(|machine| Some(machine.decision()?.kept.clone())).collect()
