@@ -8,7 +8,8 @@ use std::time::Duration;
 
 use bytemuck::{Pod, cast_slice, cast_slice_mut};
 use serde::{Deserialize, Serialize};
-use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader};
+use tokio::net::TcpStream;
 
 use super::checkpoint::manifest::SavedTable;
 use super::declaration::Spec;
@@ -16,6 +17,9 @@ use super::steps::{PushId, Verdict};
 use super::{Receipt, invalid};
 use crate::net::{Contact, Door, Service, frame};
 use crate::{Error, ErrorKind, Result};
+
+/// The reader of a long array wakes for this many bytes, since each wake-up costs the sender too.
+const BATCH: usize = 256 << 10;
 
 /// What a server leaves in the store.
 #[derive(Serialize, Deserialize)]
@@ -194,11 +198,38 @@ pub(super) async fn write(
     Ok(())
 }
 
+/// Where arrays are read from.
+pub(super) trait Source: AsyncRead + Unpin {
+    /// Lets a read that has to wait sleep until so many bytes have come.
+    fn wake_for(&self, _bytes: usize) {}
+}
+
+impl Source for &[u8] {}
+
+impl Source for BufReader<TcpStream> {
+    fn wake_for(&self, bytes: usize) {
+        allhands_transports::tcp::readable_only_with(self.get_ref(), bytes);
+    }
+}
+
+/// After an error or a drop, the stream is of no more use.
 pub(super) async fn read_array<T: Pod>(
-    stream: &mut (impl AsyncRead + Unpin),
+    stream: &mut impl Source,
     array: &mut [T],
 ) -> io::Result<()> {
-    stream.read_exact(cast_slice_mut(array)).await.map(drop)
+    let mut rest: &mut [u8] = cast_slice_mut(array);
+    // With twice as much to come, a batch is sure to fill whatever has been buffered already.
+    if rest.len() > 2 * BATCH {
+        stream.wake_for(BATCH);
+        while rest.len() > 2 * BATCH {
+            match stream.read(rest).await? {
+                0 => return Err(io::ErrorKind::UnexpectedEof.into()),
+                count => rest = &mut rest[count..],
+            }
+        }
+        stream.wake_for(1);
+    }
+    stream.read_exact(rest).await.map(drop)
 }
 
 /// A whole request.
@@ -211,7 +242,7 @@ pub(super) struct Received {
 
 /// Reads a request into a `buffer` of the length asked for. One over the limit is left unread.
 pub(super) async fn read_request(
-    stream: &mut (impl AsyncRead + Unpin),
+    stream: &mut impl Source,
     limit: usize,
     buffer: impl FnOnce(usize) -> Vec<f32>,
 ) -> Result<Received> {

@@ -181,3 +181,18 @@ async fn futures_can_be_spawned_and_blocking_calls_work_inside_a_runtime() {
     blocking.complete().unwrap();
     server.finished().await.unwrap();
 }
+
+#[test]
+fn arrays_that_are_read_in_batches_leave_the_connection_ready_for_short_ones() {
+    let job = Job::start(1, 1);
+    let worker = job.worker(0);
+    // The first is the longest that is read in one go.
+    for length in [1 << 17, (1 << 17) + 1, 1_000_003, 5] {
+        let declared = Declaration::new(&format!("t{length}"), Update::add());
+        let mut table = worker.dense(&declared, length).unwrap();
+        let gradient: Vec<f32> = (0..length).map(|index| index as f32).collect();
+        let mut pulled = vec![f32::NAN; length];
+        table.push_pull(0, &gradient, 1.0, &mut pulled).unwrap();
+        assert!(pulled == gradient, "{length} values");
+    }
+}

@@ -11,6 +11,8 @@ use std::{
     sync::Arc,
 };
 
+pub use queue::readable_only_with;
+
 /// Up to this size, joining two slices is cheaper than a vectored system call. Such a short read
 /// also fetches this much, so that a backlog of short messages takes few calls.
 const JOINED: usize = 2048;
@@ -156,7 +158,7 @@ impl Stream {
     pub(crate) fn expect(&mut self, bytes: usize) {
         let low_water = if bytes < BATCH / 4 { 1 } else { bytes.min(BATCH) };
         if std::mem::replace(&mut self.low_water, low_water) != low_water {
-            queue::readable_only_with(&self.socket, low_water);
+            readable_only_with(&*self.socket, low_water);
         }
     }
 
@@ -220,7 +222,8 @@ mod queue {
         length(socket, libc::TIOCOUTQ)
     }
 
-    pub fn readable_only_with(socket: &TcpStream, bytes: usize) {
+    /// Lets a reader of `socket` sleep until `bytes` have come, or the stream ends.
+    pub fn readable_only_with(socket: &impl AsRawFd, bytes: usize) {
         let (bytes, length) = (bytes as libc::c_int, size_of::<libc::c_int>() as libc::socklen_t);
         let (level, value) = (libc::SOL_SOCKET, (&raw const bytes).cast());
         // SAFETY: the option reads one int, and the descriptor is open.
@@ -257,7 +260,8 @@ mod queue {
 
     pub use unsent as unacknowledged;
 
-    pub fn readable_only_with(_: &TcpStream, _: usize) {}
+    /// Does nothing on this system.
+    pub fn readable_only_with(_: &impl AsRawFd, _: usize) {}
 
     pub fn window_left(_: &TcpStream) -> usize {
         UNCHECKED
