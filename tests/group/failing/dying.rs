@@ -265,11 +265,9 @@ fn another_thread_can_abort_a_blocked_call() {
             } else if rank.rank() == 3 {
                 await_cue(&rank, "returned");
             }
-            let mut outcome = call!(group.barrier());
-            if rank.rank() == 3 {
-                // All the others did enter that barrier, so it passes if it outruns the news.
-                outcome = outcome.and_then(|()| call!(group.barrier()));
-            }
+            // Rank 3 comes once a blocked call has failed. Then all have entered the first barrier,
+            // so it passes wherever it outruns the news.
+            let outcome = call!(group.barrier()).and_then(|()| call!(group.barrier()));
             let error = assert_verdict(outcome, ErrorKind::Aborted, &[aborter]);
             assert_says(&error, &["out of disk"]);
             cue(&rank, "returned");
