@@ -15,41 +15,34 @@
 //! [`Group`] is the async API, which runs on any executor, and documents every call.
 //! [`blocking::Group`] is its twin. [`testing`] runs several ranks inside a test.
 
+mod algorithms;
 pub mod blocking;
 mod bootstrap;
-mod builder;
-mod collectives;
-mod control;
-mod engine;
-mod error;
 mod group;
-mod messages;
-mod net;
+mod monitor;
 #[cfg(feature = "parameter-server")]
 pub mod parameter_server;
 #[cfg(test)]
 mod parsers;
-mod parts;
+mod progress;
 mod reduce;
-mod roster;
 pub mod round;
-mod settings;
-mod signature;
+mod runtime;
 pub mod stragglers;
 pub mod testing;
+mod topology;
+mod types;
 
 pub use allhands_rendezvous as rendezvous;
 pub use allhands_rendezvous::IntoStore;
-pub use builder::Builder;
 pub use bytemuck;
-pub use error::{Error, ErrorKind, Result};
-pub use group::{AbortHandle, Group, Pending};
+pub use group::{AbortHandle, Builder, Group, Pending};
 #[doc(no_inline)]
 pub use half::{bf16, f16};
-pub use parts::Parts;
-pub use reduce::{Data, Element, Op};
 pub use round::{Quorum, Round};
-pub use settings::Transport;
+pub use types::error::{Error, ErrorKind, Result};
+pub use types::settings::Transport;
+pub use types::{Data, Element, Op, Parts};
 
 #[cfg(doctest)]
 #[doc = include_str!("../README.md")]
@@ -59,15 +52,15 @@ struct Readme;
 #[doc(hidden)]
 pub mod internal {
     pub use crate::{
-        collectives::select::{Algorithm, Tuning},
         stragglers::recording,
+        types::{Algorithm, Tuning},
     };
 
     /// Entry points for every parser of outside bytes.
     pub mod fuzzing {
         pub use crate::{
-            bootstrap::fuzz as check_in, control::fuzz as watch, messages::fuzz as messages,
-            net::handshake::fuzz as handshake,
+            bootstrap::fuzz as check_in, monitor::fuzz as watch,
+            progress::mailbox::fuzz as messages, runtime::handshake::fuzz as handshake,
         };
     }
 

@@ -3,9 +3,9 @@
 use super::record::{Arrival, Desk, Reply};
 use crate::{
     Error, ErrorKind, Result,
-    error::{listed, ranks},
-    net::{Contact, DialError, Service::CheckIn, frame},
-    roster::{Member, Roster},
+    runtime::roster::{Member, Roster},
+    runtime::{Contact, DialError, Service::CheckIn, frame},
+    types::error::{listed, ranks},
 };
 use futures_util::{StreamExt, future::join_all, stream::FuturesUnordered};
 use std::{
@@ -117,7 +117,7 @@ impl Register {
             Some(complaint) => Err(complaint),
             None if !missing.is_empty() => Err(desk.late(&never, missing)),
             None => Ok(Roster {
-                id: crate::net::random()?,
+                id: crate::runtime::random()?,
                 members: std::mem::take(&mut self.members).into_values().flatten().collect(),
             }),
         }

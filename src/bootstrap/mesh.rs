@@ -4,11 +4,11 @@
 
 use crate::{
     ErrorKind, Group, Result,
-    collectives::{Spans, allgather, barrier},
-    control::{Evidence, Watch},
-    engine::{Fault, Flow, Steps},
-    net::{self, Service},
-    signature::{Operation, Signature},
+    algorithms::{Spans, allgather, barrier},
+    monitor::{Evidence, Watch},
+    progress::{Fault, Flow, Steps},
+    runtime::{self, Service},
+    types::signature::{Operation, Signature},
 };
 use allhands_transports::{
     Link,
@@ -148,7 +148,7 @@ async fn share_memory(
     let (_serving, done) = futures_channel::oneshot::channel::<()>();
     if me == 0 && members > 1 {
         let offer = async move {
-            let ticket = net::random()?;
+            let ticket = runtime::random()?;
             let offer = Offer::new(ticket, members)?;
             let segment = offer.segment()?;
             tokio::spawn(async move {

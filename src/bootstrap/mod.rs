@@ -11,12 +11,12 @@ pub use record::fuzz;
 
 use crate::{
     Error, ErrorKind, Group, Result,
-    control::Family,
     group::Seat,
-    net::Node,
+    monitor::Family,
     rendezvous::{self, Prefixed, Store},
-    roster::{MAX_SIZE, Member, Roster},
-    settings::{self, Settings},
+    runtime::Node,
+    runtime::roster::{MAX_SIZE, Member, Roster},
+    types::settings::{self, Settings},
 };
 use allhands_transports::host;
 use launchers::Launch;
@@ -130,7 +130,7 @@ pub(crate) async fn form(
                 Some((endpoint.run(check_in::check_in(desk, rank, arrival)).await?, Vec::new()))
             }
             _ => Some((
-                Roster { id: crate::net::random()?, members: vec![arrival.member] },
+                Roster { id: crate::runtime::random()?, members: vec![arrival.member] },
                 Vec::new(),
             )),
         };

@@ -4,11 +4,11 @@ use super::record::{Arrival, Desk, Reply};
 use crate::{
     Error, ErrorKind, Quorum, Result, Round,
     group::Seat,
-    net::{Service::Join, frame},
     rendezvous::Store,
-    roster::{MAX_SIZE, Member, Roster},
     round::Event,
-    settings::FOREVER,
+    runtime::roster::{MAX_SIZE, Member, Roster},
+    runtime::{Service::Join, frame},
+    types::settings::FOREVER,
 };
 use futures_util::{StreamExt, stream::FuturesUnordered};
 use parking_lot::Mutex;

@@ -2,10 +2,10 @@
 
 use crate::{
     Error, ErrorKind, Result,
-    net::{Contact, DialError, Door, Endpoint, Service, frame},
     rendezvous::{Store, StoreErrorKind, retry},
-    roster::{MAX_SIZE, Member, Roster},
-    settings::Settings,
+    runtime::roster::{MAX_SIZE, Member, Roster},
+    runtime::{Contact, DialError, Door, Endpoint, Service, frame},
+    types::settings::Settings,
 };
 use serde::{Deserialize, Serialize};
 use std::{

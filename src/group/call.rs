@@ -3,9 +3,9 @@
 use super::Group;
 use crate::{
     Error, ErrorKind, Result,
-    control::{Evidence, Mode},
-    engine::{Fault, Flow, Steps},
-    signature::{Operation, Signature},
+    monitor::{Evidence, Mode},
+    progress::{Fault, Flow, Steps},
+    types::signature::{Operation, Signature},
 };
 use futures_util::future::BoxFuture;
 
@@ -89,7 +89,7 @@ impl Group {
         input: Option<&'a [u8]>,
         output: &'a mut [u8],
     ) -> Steps<'a> {
-        Steps::new(&mut self.engine, &self.layout, input, output)
+        Steps::new(&mut self.engine, &self.topology, input, output)
     }
 
     /// An error unless `rank` is in the group. `role` says what it was given as.
@@ -147,9 +147,9 @@ impl Call<'_> {
     #[inline]
     fn end(&mut self) {
         self.committed = false;
-        let Group { engine, layout, .. } = &*self.group;
+        let Group { engine, topology, .. } = &*self.group;
         if !self.operation.is_message() {
-            tracing::debug!(call = %engine.signature, transport = layout.transport(), algorithm = engine.algorithm);
+            tracing::debug!(call = %engine.signature, transport = topology.transport(), algorithm = engine.algorithm);
         }
     }
 

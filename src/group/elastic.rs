@@ -3,12 +3,12 @@
 use super::{Group, Seat, call::check};
 use crate::{
     Error, ErrorKind, Op, Quorum, Result,
+    algorithms::broadcast,
     bootstrap::Reception,
-    collectives::broadcast,
-    control::{Attempt, Family},
-    engine::Fault,
-    roster::{MAX_SIZE, Member},
-    signature::{Operation, Signature},
+    monitor::{Attempt, Family},
+    progress::Fault,
+    runtime::roster::{MAX_SIZE, Member},
+    types::signature::{Operation, Signature},
 };
 use bytemuck::bytes_of_mut;
 use std::{sync::Arc, time::Duration};
@@ -148,7 +148,7 @@ impl Group {
                 newcomers: std::mem::take(&mut newcomers),
             };
             // The others may decide whatever becomes of this attempt, so this group takes no more calls.
-            watch.progress.begin(0, crate::control::Mode::Regrouping, 0);
+            watch.progress.begin(0, crate::monitor::Mode::Regrouping, 0);
             let agreeing = watch.clone();
             let plan = watch.endpoint.run(async move { agreeing.regroup(attempt).await }).await?;
             let kept = plan.kept.iter().map(|&rank| watch.roster.members[rank].clone());

@@ -6,10 +6,10 @@ use super::{
 };
 use crate::{
     Data, ErrorKind, Parts, Result,
-    collectives::{self, Spans},
-    engine::{Fault, Flow, Steps},
+    algorithms::{self, Spans},
+    progress::{Fault, Flow, Steps},
     reduce::{Received, TypeTag},
-    signature::{Operation, Signature},
+    types::signature::{Operation, Signature},
 };
 use bytemuck::{bytes_of, cast_slice, cast_slice_mut};
 use std::slice;
@@ -60,8 +60,8 @@ impl Group {
         input: Option<&'a [u8]>,
         output: &'a mut [u8],
     ) -> (Steps<'a>, &'a mut [Vec<usize>; 2], &'a mut [Vec<u64>; 2]) {
-        let Self { engine, layout, offsets, counts, .. } = self;
-        (Steps::new(engine, layout, input, output), offsets, counts)
+        let Self { engine, topology, offsets, counts, .. } = self;
+        (Steps::new(engine, topology, input, output), offsets, counts)
     }
 
     /// Checks that there is a count for each rank, that they add up to the `whole` buffer, and
@@ -102,7 +102,7 @@ impl Group {
             size_of_val(data),
         )?;
         let flow =
-            collectives::broadcast(&mut call.group.steps(None, Received::new(data).bytes()), root)
+            algorithms::broadcast(&mut call.group.steps(None, Received::new(data).bytes()), root)
                 .await;
         call.finish(flow).await
     }
@@ -137,7 +137,7 @@ impl Group {
             size_of_val(output),
         )?;
         let spans = Spans::Even(size_of_val(input));
-        let flow = collectives::allgather(
+        let flow = algorithms::allgather(
             &mut call.group.steps(Some(cast_slice(input)), Received::new(output).bytes()),
             spans,
         )
@@ -164,14 +164,14 @@ impl Group {
         let call = self.begin(signature::<T>(operation), operation, size_of_val(input))?;
         let (mut steps, [offsets, _], _) = call.group.uneven_steps(None, &mut []);
         let flow = async {
-            collectives::allgather(
+            algorithms::allgather(
                 &mut steps.over(Some(bytes_of(&(input.len() as u64))), cast_slice_mut(&mut counts)),
                 COUNT,
             )
             .await?;
             let mut parts = parts_for::<T>(&counts, me)?;
             let spans = fill_offsets::<T>(offsets, counts.iter().map(|&count| count as usize));
-            collectives::allgather(
+            algorithms::allgather(
                 &mut steps
                     .over(Some(cast_slice(input)), Received::new(&mut parts.elements).bytes()),
                 spans,
@@ -205,7 +205,7 @@ impl Group {
         let (mut steps, [offsets, _], _) =
             call.group.uneven_steps(Some(cast_slice(input)), output.bytes());
         let flow =
-            collectives::allgather(&mut steps, fill_offsets::<T>(offsets, counts.iter().copied()))
+            algorithms::allgather(&mut steps, fill_offsets::<T>(offsets, counts.iter().copied()))
                 .await;
         call.finish(flow).await
     }
@@ -242,7 +242,7 @@ impl Group {
             size_of_val(input),
         )?;
         let spans = Spans::Even(size_of_val(input));
-        let flow = collectives::gather(
+        let flow = algorithms::gather(
             &mut call.group.steps(Some(cast_slice(input)), Received::new(output).bytes()),
             spans,
             root,
@@ -260,7 +260,7 @@ impl Group {
             self.begin(signature::<T>(operation).root(root), operation, size_of_val(input))?;
         let (mut steps, [offsets, _], _) = call.group.uneven_steps(None, &mut []);
         let flow = async {
-            collectives::gather(
+            algorithms::gather(
                 &mut steps.over(Some(bytes_of(&(input.len() as u64))), cast_slice_mut(&mut counts)),
                 COUNT,
                 root,
@@ -268,7 +268,7 @@ impl Group {
             .await?;
             let mut parts = parts_for::<T>(&counts, me)?;
             let spans = fill_offsets::<T>(offsets, counts.iter().map(|&count| count as usize));
-            collectives::gather(
+            algorithms::gather(
                 &mut steps
                     .over(Some(cast_slice(input)), Received::new(&mut parts.elements).bytes()),
                 spans,
@@ -302,7 +302,7 @@ impl Group {
         let mut output = Received::new(output);
         let (mut steps, [offsets, _], _) =
             call.group.uneven_steps(Some(cast_slice(input)), output.bytes());
-        let flow = collectives::gather(
+        let flow = algorithms::gather(
             &mut steps,
             fill_offsets::<T>(offsets, counts.iter().copied()),
             root,
@@ -335,7 +335,7 @@ impl Group {
             size_of_val(output),
         )?;
         let spans = Spans::Even(size_of_val(output));
-        let flow = collectives::scatter(
+        let flow = algorithms::scatter(
             &mut call.group.steps(Some(cast_slice(input)), Received::new(output).bytes()),
             spans,
             root,
@@ -365,7 +365,7 @@ impl Group {
         let mut output = Received::new(output);
         let (mut steps, [offsets, _], _) =
             call.group.uneven_steps(Some(cast_slice(input)), output.bytes());
-        let flow = collectives::scatter(
+        let flow = algorithms::scatter(
             &mut steps,
             fill_offsets::<T>(offsets, counts.iter().copied()),
             root,
@@ -388,7 +388,7 @@ impl Group {
             size_of_val(input),
         )?;
         let spans = Spans::Even(size_of_val(input) / size);
-        let flow = collectives::alltoall(
+        let flow = algorithms::alltoall(
             &mut call.group.steps(Some(cast_slice(input)), Received::new(output).bytes()),
             spans,
             spans,
@@ -460,7 +460,7 @@ async fn swap_counts<'a>(
     outgoing.clear();
     outgoing.extend(counts.iter().map(|&count| count as u64));
     incoming.resize(counts.len(), 0);
-    collectives::alltoall(
+    algorithms::alltoall(
         &mut steps.over(Some(cast_slice(outgoing)), cast_slice_mut(incoming)),
         COUNT,
         COUNT,
@@ -479,7 +479,7 @@ async fn swap_parts<T: Data>(
 ) -> Flow {
     let outgoing = fill_offsets::<T>(outgoing, send_counts.iter().copied());
     let incoming = fill_offsets::<T>(incoming, recv_counts.iter().map(|&count| count as usize));
-    collectives::alltoall(
+    algorithms::alltoall(
         &mut steps.over(Some(cast_slice(input)), Received::new(output).bytes()),
         outgoing,
         incoming,

@@ -3,11 +3,11 @@
 use super::{Group, call::check, gathering::room_for};
 use crate::{
     Data, ErrorKind, Result,
-    control::Evidence,
-    engine::{Fault, Flow, Idler, Stage},
-    messages::{Envelope, Letter, Post},
+    monitor::Evidence,
+    progress::mailbox::{Envelope, Letter, Post},
+    progress::{Fault, Flow, Idler, Stage},
     reduce::{Received, Staging, TypeTag},
-    signature::{Operation, Signature},
+    types::signature::{Operation, Signature},
 };
 use allhands_transports::Link;
 use bytemuck::{bytes_of, cast_slice};

@@ -1,5 +1,6 @@
 //! The async API. This file has the group itself, and the others each a family of its calls.
 
+mod builder;
 mod call;
 mod elastic;
 mod gathering;
@@ -7,21 +8,23 @@ mod messaging;
 mod overlap;
 mod reductions;
 mod split;
+mod stragglers;
 mod values;
 
+pub use builder::Builder;
 pub use overlap::Pending;
 
 use crate::{
-    Builder, Error, ErrorKind, Result,
+    Error, ErrorKind, Result,
     bootstrap::{self, Reception},
-    control::{Evidence, Family, Watch},
-    engine::{Engine, Idler, Layout, Scratch},
-    messages::Post,
-    net::Node,
+    monitor::{Evidence, Family, Watch},
+    progress::mailbox::Post,
+    progress::{Engine, Idler, Scratch, Topology},
     rendezvous::Store,
-    roster::Roster,
-    settings::{FOREVER, Settings},
+    runtime::Node,
+    runtime::roster::Roster,
     stragglers::Recorder,
+    types::settings::{FOREVER, Settings},
 };
 use allhands_transports::Waiter;
 use futures_util::FutureExt;
@@ -70,7 +73,7 @@ pub struct Group {
     pub(crate) seat: Seat,
     pub(crate) post: Arc<Mutex<Post>>,
     pub(crate) recorder: Option<Box<Recorder>>,
-    layout: Layout,
+    topology: Topology,
     /// The number of the next collective call.
     number: u64,
     /// Counts collective calls and messages.
@@ -143,7 +146,7 @@ impl Group {
         let (recorder, number, serial, next_timeout_ms, poison, offsets, counts, pack, worker) =
             Default::default();
         Ok(Self {
-            layout: Layout::new(rank, &heads, &watch.roster, None, &seat.settings),
+            topology: Topology::new(rank, &heads, &watch.roster, None, &seat.settings),
             post: Post::start(&watch),
             lineage: Lineage {
                 watch: Arc::new(Arc::downgrade(&watch).into()),
@@ -168,13 +171,13 @@ impl Group {
     pub(crate) fn set_hosts(&mut self, heads: &[usize]) {
         let (ranks, cores) = self.seat.census.ranks_and_cores(0);
         let crowded = (ranks > cores).then_some(cores);
-        self.layout =
-            Layout::new(self.rank(), heads, &self.watch().roster, crowded, &self.seat.settings);
+        self.topology =
+            Topology::new(self.rank(), heads, &self.watch().roster, crowded, &self.seat.settings);
     }
 
     /// The last step of wiring.
     pub(crate) fn formed(&mut self) -> Result<()> {
-        if self.engine.board.is_none() && self.layout.largest_host == 1 {
+        if self.engine.board.is_none() && self.topology.largest_host == 1 {
             self.set_hosts(&(0..self.size()).collect::<Vec<_>>());
         }
         let (watch, settings) = (self.watch().clone(), &self.seat.settings);
@@ -226,13 +229,13 @@ impl Group {
     /// This process's number in the group, from 0.
     #[inline]
     pub fn rank(&self) -> usize {
-        self.layout.all.me
+        self.topology.all.me
     }
 
     /// How many ranks the group has.
     #[inline]
     pub fn size(&self) -> usize {
-        self.layout.all.size()
+        self.topology.all.size()
     }
 
     /// This rank's number among those on its host, from 0: the usual way to choose a GPU. Containers
@@ -296,7 +299,7 @@ impl Group {
     /// The transport and algorithm of the last collective call, for people to read.
     #[doc(hidden)]
     pub fn describe_last(&self) -> String {
-        format!("{} {}", self.layout.transport(), self.engine.algorithm)
+        format!("{} {}", self.topology.transport(), self.engine.algorithm)
     }
 
     fn flush_record(&self) {

@@ -1,7 +1,7 @@
 //! Allreduces that run while the caller computes.
 
 use super::Group;
-use crate::{Element, Error, ErrorKind, Op, Result, reduce::Scalar, signature::Operation};
+use crate::{Element, Error, ErrorKind, Op, Result, reduce::Scalar, types::signature::Operation};
 use allhands_transports::host;
 use futures_channel::oneshot;
 use std::{

@@ -7,10 +7,10 @@ use super::{
 };
 use crate::{
     Element, Op, Result,
-    collectives::{self, Reduction, Spans},
-    engine::Steps,
+    algorithms::{self, Reduction, Spans},
+    progress::Steps,
     reduce::{Custom, Received, Scalar, TypeTag, kernel},
-    signature::{Operation, Signature},
+    types::signature::{Operation, Signature},
 };
 use bytemuck::{Pod, cast_slice, cast_slice_mut};
 use std::{marker::PhantomData, slice};
@@ -35,7 +35,7 @@ impl Group {
             format!("{op} makes no sense for {}", scalar.name())
         })?;
         let (ordered, half) = (
-            self.layout.reproducible && scalar.is_float(),
+            self.topology.reproducible && scalar.is_float(),
             scalar.is_half().then_some((scalar, op)),
         );
         Ok(Reduction { kernel: kernel.expect("checked above"), ordered, half })
@@ -52,14 +52,14 @@ impl Group {
     ) -> Result<()> {
         let mut call = self.begin(signature, operation, output.len())?;
         let mut steps = call.group.steps(input, output);
-        let flow = if collectives::quick_allreduce(&mut steps) {
+        let flow = if algorithms::quick_allreduce(&mut steps) {
             let flow = match steps.post(0) {
                 Ok(true) => steps.meet().await,
                 other => other.map(drop),
             };
-            flow.map(|()| collectives::quick_fold(&mut steps, reduction.kernel))
+            flow.map(|()| algorithms::quick_fold(&mut steps, reduction.kernel))
         } else {
-            collectives::allreduce(&mut steps, reduction).await
+            algorithms::allreduce(&mut steps, reduction).await
         };
         if flow.is_ok() && call.finish_now() { Ok(()) } else { call.finish(flow).await }
     }
@@ -130,9 +130,9 @@ impl Group {
         let bytes = lengths().sum();
         let call =
             self.begin(signature::<T>(operation, op, bytes).counts(lengths()), operation, bytes)?;
-        let Group { engine, layout, pack, .. } = &mut *call.group;
-        let mut steps = Steps::new(engine, layout, None, &mut []);
-        let flow = collectives::allreduce_many(&mut steps, slices, pack, &reduction).await;
+        let Group { engine, topology, pack, .. } = &mut *call.group;
+        let mut steps = Steps::new(engine, topology, None, &mut []);
+        let flow = algorithms::allreduce_many(&mut steps, slices, pack, &reduction).await;
         call.finish(flow).await
     }
 
@@ -182,7 +182,7 @@ impl Group {
         self.check_rank(operation, "root", root)?;
         let reduction = self.reduction(operation, Scalar::of::<T>(), op)?;
         let call = self.begin(signature::<T>(operation, op, bytes).root(root), operation, bytes)?;
-        let flow = collectives::reduce(
+        let flow = algorithms::reduce(
             &mut call.group.steps(None, Received::new(data).bytes()),
             &reduction,
             root,
@@ -209,7 +209,7 @@ impl Group {
         let (reduction, spans) =
             (self.reduction(operation, Scalar::of::<T>(), op)?, Spans::Even(size_of_val(output)));
         let call = self.begin(signature::<T>(operation, op, bytes), operation, bytes)?;
-        let flow = collectives::reduce_scatter(
+        let flow = algorithms::reduce_scatter(
             &mut call.group.steps(Some(cast_slice(input)), Received::new(output).bytes()),
             &reduction,
             spans,
@@ -242,7 +242,7 @@ impl Group {
             let mut output = Received::new(output);
             let (mut steps, [offsets, _], _) =
                 call.group.uneven_steps(Some(cast_slice(input)), output.bytes());
-            collectives::reduce_scatter(
+            algorithms::reduce_scatter(
                 &mut steps,
                 &reduction,
                 fill_offsets::<T>(offsets, counts.iter().copied()),

@@ -1,7 +1,7 @@
 //! Making groups out of a group, with no store.
 
 use super::{Group, Seat};
-use crate::{Result, signature::Operation};
+use crate::{Result, types::signature::Operation};
 use std::sync::Arc;
 
 impl Group {

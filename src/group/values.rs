@@ -3,9 +3,9 @@
 use super::{Group, call::check, gathering::room_for};
 use crate::{
     Error, ErrorKind, Result,
-    collectives::broadcast,
+    algorithms::broadcast,
     reduce::TypeTag,
-    signature::{Operation, Signature},
+    types::signature::{Operation, Signature},
 };
 use bytemuck::bytes_of_mut;
 use serde::{Serialize, de::DeserializeOwned};
@@ -79,7 +79,7 @@ impl Group {
                 "disagree on a type: the value of rank {from} does not read as {} ({error})",
                 std::any::type_name::<V>()
             );
-            self.watch().report(crate::control::Evidence::Proof(
+            self.watch().report(crate::monitor::Evidence::Proof(
                 ErrorKind::Mismatch,
                 vec![self.rank(), from],
                 deed,

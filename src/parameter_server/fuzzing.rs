@@ -11,7 +11,7 @@ use super::server::state::{Call, State};
 use super::storage::Storage;
 use super::wire::{self, Head, Record, Reply, Terms};
 use super::{Declaration, Update};
-use crate::net::frame;
+use crate::runtime::frame;
 
 const LIMIT: usize = 1 << 12;
 

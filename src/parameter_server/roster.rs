@@ -1,6 +1,6 @@
 //! Where each worker stands with one server. It has no clock and does no I/O.
 
-use crate::error::listed;
+use crate::types::error::listed;
 use crate::{Error, ErrorKind};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]

@@ -16,7 +16,7 @@ use super::checkpoint::manifest::SavedTable;
 use super::declaration::Spec;
 use super::steps::{PushId, Verdict};
 use super::{Receipt, invalid};
-use crate::net::{Contact, Door, Service, frame};
+use crate::runtime::{Contact, Door, Service, frame};
 use crate::{Error, ErrorKind, Result};
 
 /// What a server leaves in the store.
@@ -223,5 +223,5 @@ pub(super) async fn read_request(
     let (mut ids, mut values) = (vec![0; ids], buffer(values));
     arrays::read(stream, &mut ids).await?;
     arrays::read(stream, &mut values).await?;
-    Ok(Received { request, patience: patience.min(crate::settings::FOREVER), ids, values })
+    Ok(Received { request, patience: patience.min(crate::types::settings::FOREVER), ids, values })
 }

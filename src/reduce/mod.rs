@@ -1,16 +1,9 @@
-//! Element types, operations, and the loops that combine them.
+//! The loops that combine elements.
 
-mod data;
-mod element;
 mod kernels;
-mod op;
 
-pub use data::Data;
-pub(crate) use data::{Received, Staging, TypeTag};
-pub use element::Element;
-pub(crate) use element::Scalar;
+pub(crate) use crate::types::{Data, Op, Received, Scalar, Staging, TypeTag};
 pub(crate) use kernels::{Custom, kernel, narrow, widen};
-pub use op::Op;
 
 /// Gives the operand at each position. `None` stands for the output's own contents.
 pub(crate) type Operands<'a, 'b> = &'a dyn Fn(usize) -> Option<&'b [u8]>;
@@ -32,6 +25,24 @@ pub(crate) trait Kernel: Sync {
     /// One pass that does the work of a fold of two ranks and a copy, if there is such a loop.
     fn mutual(&self) -> Option<Mutual> {
         None
+    }
+}
+
+/// A reduction, and what it asks of an algorithm.
+#[derive(Clone, Copy)]
+pub(crate) struct Reduction<'a> {
+    pub kernel: &'a dyn Kernel,
+    /// All operands must meet in one fold, in rank order.
+    pub ordered: bool,
+    /// Partial results must travel as f32, or not at all.
+    pub half: Option<(Scalar, Op)>,
+}
+
+impl Reduction<'_> {
+    /// Whether ranks may pass on partial results in the element's own type.
+    #[inline]
+    pub fn allows_partials(&self) -> bool {
+        !self.ordered && self.half.is_none()
     }
 }
 

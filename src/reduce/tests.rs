@@ -1,4 +1,5 @@
 use super::*;
+use crate::Element;
 use bytemuck::{cast_slice, cast_slice_mut};
 use half::bf16;
 

@@ -4,13 +4,12 @@
 //! last, and no clocks need to agree. Set `ALLHANDS_STRAGGLERS=1`, and ask the group for its
 //! [`Report`].
 
-mod calls;
 mod journal;
 mod recorder;
 #[doc(hidden)]
 pub mod recording;
 mod report;
-mod tally;
+pub(crate) mod tally;
 
 pub(crate) use recorder::Recorder;
 pub use report::{ArrivalRow, Arrivals, DurationRow, Durations, Gaps, Report};

@@ -129,7 +129,7 @@ impl Recorder {
     }
 
     /// A recorder that keeps only the users' own durations.
-    pub(super) fn idle(size: usize) -> Self {
+    pub(crate) fn idle(size: usize) -> Self {
         let (origin, books) = (Instant::now(), Books::new());
         Self { size, batch_length: None, journal: None, origin, entered: 0, label: None, books }
     }
@@ -186,12 +186,12 @@ impl Recorder {
     }
 
     /// How many calls are in the batch, or `None` if arrivals are not tallied.
-    pub(super) fn pending(&self) -> Option<usize> {
+    pub(crate) fn pending(&self) -> Option<usize> {
         self.batch_length.map(|_| self.books.batch.len())
     }
 
     /// Hands over the batch, padded so that it divides evenly among the ranks.
-    pub(super) fn take_batch(&mut self) -> Vec<u64> {
+    pub(crate) fn take_batch(&mut self) -> Vec<u64> {
         let next = Vec::with_capacity(self.books.batch.len());
         let mut batch = std::mem::replace(&mut self.books.batch, next);
         batch.resize(batch.len().next_multiple_of(self.size), LEFT_OUT);
@@ -199,7 +199,7 @@ impl Recorder {
     }
 
     /// Tallies this rank's part of every rank's batch, given in rank order.
-    pub(super) fn tally_share(&mut self, parts: &[u64]) {
+    pub(crate) fn tally_share(&mut self, parts: &[u64]) {
         let calls = parts.len() / self.size;
         let mut times = Vec::with_capacity(self.size);
         for (call, entry) in parts[..calls].iter().enumerate() {
@@ -217,7 +217,7 @@ impl Recorder {
     }
 
     /// On rank 0, adds one step of durations, in nanoseconds and in rank order.
-    pub(super) fn add_durations(&mut self, label: &'static str, durations: &[u64]) {
+    pub(crate) fn add_durations(&mut self, label: &'static str, durations: &[u64]) {
         let mut durations = Vec::from_iter(durations.iter().copied().zip(0..));
         let Some(charge) = Charge::of(&mut durations) else { return };
         self.books.tally.durations.of(label).charge(charge);
@@ -227,12 +227,12 @@ impl Recorder {
     }
 
     /// This rank's share of the tally.
-    pub(super) fn tables(&self) -> &[Table] {
+    pub(crate) fn tables(&self) -> &[Table] {
         &self.books.tables
     }
 
     /// On rank 0, makes the report from every rank's tables.
-    pub(super) fn report(&self, shares: &[Vec<Table>]) -> Report {
+    pub(crate) fn report(&self, shares: &[Vec<Table>]) -> Report {
         let mut tally = self.books.tally.clone();
         for (id, label) in self.books.names.texts.iter().enumerate() {
             for table in shares.iter().filter_map(|tables| tables.get(id)) {
@@ -244,12 +244,12 @@ impl Recorder {
     }
 
     /// Forgets the statistics. The file goes on.
-    pub(super) fn reset(&mut self) {
+    pub(crate) fn reset(&mut self) {
         self.books = Books::new();
     }
 
     /// Drops a label that was meant for a call which is not timed.
-    pub(super) fn forget_label(&mut self) {
+    pub(crate) fn forget_label(&mut self) {
         self.label = None;
     }
 }

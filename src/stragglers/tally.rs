@@ -9,22 +9,22 @@ use serde::{Deserialize, Serialize};
 use super::report::{ArrivalRow, Arrivals, DurationRow, Durations, Gaps, Report};
 
 /// The most labels that are told apart, which bounds the memory.
-pub(super) const MOST_LABELS: usize = 256;
+pub(crate) const MOST_LABELS: usize = 256;
 /// Where the labels past that limit go.
-pub(super) const OTHER_LABELS: &str = "(other labels)";
+pub(crate) const OTHER_LABELS: &str = "(other labels)";
 /// Twenty calls, less the first.
-pub(super) const FEWEST_CALLS: u64 = 19;
+pub(crate) const FEWEST_CALLS: u64 = 19;
 /// Below this, the scheduler alone can make one rank last every time.
 const LEAST_GAP: Duration = Duration::from_millis(2);
 
 /// Whole nanoseconds, which reach 584 years.
-pub(super) fn nanos(duration: Duration) -> u64 {
+pub(crate) fn nanos(duration: Duration) -> u64 {
     duration.as_nanos().try_into().unwrap_or(u64::MAX)
 }
 
 /// What one call charges to one rank, in nanoseconds.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub(super) struct Charge {
+pub(crate) struct Charge {
     pub rank: usize,
     /// How many ranks took part.
     among: usize,
@@ -94,7 +94,7 @@ impl Sums {
 
 /// The charges under one label. Tables of different calls merge, so ranks can share the work.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub(super) struct Table {
+pub(crate) struct Table {
     ranks: BTreeMap<usize, Sums>,
     /// How often a rank must be last to be flagged. It is summed call by call, because the number
     /// of ranks can change.
@@ -166,7 +166,7 @@ impl Table {
 
 /// Tables by label, up to the limit.
 #[derive(Clone, Debug, Default)]
-pub(super) struct Tables(BTreeMap<String, Table>);
+pub(crate) struct Tables(BTreeMap<String, Table>);
 
 impl Tables {
     pub fn of(&mut self, label: &str) -> &mut Table {
@@ -193,8 +193,8 @@ impl Tables {
 /// Running statistics, whose size depends on the labels and ranks but not on the number of calls.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Tally {
-    pub(super) arrivals: Tables,
-    pub(super) durations: Tables,
+    pub(crate) arrivals: Tables,
+    pub(crate) durations: Tables,
 }
 
 impl Tally {

@@ -5,7 +5,7 @@ mod local;
 #[cfg(test)]
 mod tests;
 
-use crate::error::{Error, ErrorKind};
+use crate::types::error::{Error, ErrorKind};
 
 /// What the launcher says about this process.
 // No `Debug`: the store's URL may hold a password.

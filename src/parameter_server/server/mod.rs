@@ -18,10 +18,10 @@ use super::checkpoint::Folder;
 use super::rule::{Rule, Rules};
 use super::wire::{self, Record, Terms};
 use super::{blocking, on_disk};
-use crate::net::{Endpoint, Node, frame};
 use crate::rendezvous::{Store, retry};
-use crate::settings::{FOREVER, Secret, Settings};
+use crate::runtime::{Endpoint, Node, frame};
 use crate::stragglers::Report;
+use crate::types::settings::{FOREVER, Secret, Settings};
 use crate::{Error, ErrorKind, IntoStore, Result};
 
 const MAX_SERVERS: usize = 4096;

@@ -12,12 +12,12 @@ use tokio::time::{Instant, sleep, timeout, timeout_at};
 
 use super::state::{Call, Pins, State};
 use super::table::Values;
-use crate::net::Visitors;
 use crate::parameter_server::checkpoint::Folder;
 use crate::parameter_server::roster::Presence;
 use crate::parameter_server::wire::{self, Reply, Request};
 use crate::parameter_server::{on_disk, whereabouts};
-use crate::settings::{FOREVER, Settings};
+use crate::runtime::Visitors;
+use crate::types::settings::{FOREVER, Settings};
 use crate::{Error, ErrorKind, Result};
 
 /// How long a worker whose link has closed may take to open another.

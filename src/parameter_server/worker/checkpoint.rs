@@ -10,7 +10,7 @@ use super::link::{Link, Stream};
 use crate::parameter_server::checkpoint::check_name;
 use crate::parameter_server::checkpoint::manifest::SavedTable;
 use crate::parameter_server::wire::{self, Reply, Request, Standing};
-use crate::{Result, net};
+use crate::{Result, runtime};
 
 /// What a checkpoint holds.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -44,7 +44,7 @@ impl Worker {
 
     async fn save(&self, name: String) -> Result<Checkpoint> {
         check_name(&name)?;
-        let (links, attempt) = (self.links().await?, u64::from_le_bytes(net::random()?));
+        let (links, attempt) = (self.links().await?, u64::from_le_bytes(runtime::random()?));
         let mut streams = try_join_all(links.iter().map(Link::open)).await?;
         self.pin(links, &mut streams).await?;
 

@@ -14,7 +14,7 @@ use crate::parameter_server::layout::{self, Slice};
 use crate::parameter_server::steps::{PushId, Verdict};
 use crate::parameter_server::wire::{self, Action, Reply, Request};
 use crate::parameter_server::{Outcome, Receipt, check_weight, invalid};
-use crate::{Error, ErrorKind, Result, net};
+use crate::{Error, ErrorKind, Result, runtime};
 
 #[derive(Debug)]
 pub(super) struct Handle {
@@ -62,7 +62,7 @@ impl Handle {
                 links[slice.server].call(&create, Arrays { values, ..Arrays::default() })
             }));
             let declared_at = versions(replies.await?)?.0;
-            let last_push = PushId { handle: u64::from_le_bytes(net::random()?), number: 0 };
+            let last_push = PushId { handle: u64::from_le_bytes(runtime::random()?), number: 0 };
             let table = Arc::new(Remote { worker: worker.clone(), spec: first, slices });
             Ok(Self { table, declared_at, last_push, unanswered: None })
         };

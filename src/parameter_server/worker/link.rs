@@ -12,11 +12,11 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::TcpStream;
 use tokio::time::{sleep, timeout};
 
-use crate::net::{Contact, DialError, Endpoint, frame};
 use crate::parameter_server::wire::{self, Asked, Head, Record, Reply, Request, Terms};
 use crate::parameter_server::{arrays, whereabouts};
 use crate::rendezvous::{Store, retry};
-use crate::settings::Settings;
+use crate::runtime::{Contact, DialError, Endpoint, frame};
+use crate::types::settings::Settings;
 use crate::{Error, ErrorKind, Result};
 
 /// Lets a server that has run out of patience say what it was waiting for.

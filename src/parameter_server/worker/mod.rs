@@ -24,8 +24,8 @@ pub use self::sparse::{Prefetch, SparseTable};
 use super::declaration::{Initial, Shape, Spec};
 use super::wire::Request;
 use super::{Declaration, blocking};
-use crate::net::{self, Node};
-use crate::settings::{FOREVER, Secret, Settings};
+use crate::runtime::{self, Node};
+use crate::types::settings::{FOREVER, Secret, Settings};
 use crate::{Error, ErrorKind, IntoStore, Result};
 
 /// One of a job's workers. Clones, and the tables that they declare, are all the same worker.
@@ -93,7 +93,7 @@ impl<W> WorkerBuilder<W> {
             return Err(Error::new(ErrorKind::Setting, format!("there is no worker {worker}")));
         }
         let (store, node) = (store.into_store(settings.secret())?, Node::start(&settings, false)?);
-        let (session, endpoint) = (u64::from_le_bytes(net::random()?), node.endpoint().clone());
+        let (session, endpoint) = (u64::from_le_bytes(runtime::random()?), node.endpoint().clone());
         let caller = Arc::new(Caller { worker, session, settings, store, endpoint });
         Ok(Worker(Arc::new(Inner { caller, links: OnceCell::new(), _node: node })))
     }

@@ -11,9 +11,9 @@ use tokio::sync::{Notify, oneshot};
 
 use super::Pulled;
 use super::handle::{Handle, Remote};
-use crate::error::listed;
 use crate::parameter_server::storage::{add, divide};
 use crate::parameter_server::{Combine, Receipt};
+use crate::types::error::listed;
 use crate::{Error, ErrorKind, Result};
 
 /// One thread's share of a [`DenseTable`](super::DenseTable).
@@ -103,7 +103,7 @@ struct Desk {
 }
 
 #[derive(Debug)]
-struct Team {
+struct RankSet {
     table: Arc<Remote>,
     handle: tokio::sync::Mutex<Handle>,
     desk: Mutex<Desk>,
@@ -113,13 +113,13 @@ struct Team {
 #[derive(Debug)]
 pub(super) struct Share {
     index: usize,
-    team: Arc<Team>,
+    team: Arc<RankSet>,
 }
 
 pub(super) fn among(handle: Handle, threads: usize) -> impl Iterator<Item = Share> {
     let desk = Mutex::new(Desk { shares: (0..threads).collect(), calls: BTreeMap::new() });
     let (table, departure) = (handle.table.clone(), Notify::new());
-    let team = Arc::new(Team { table, handle: handle.into(), desk, departure });
+    let team = Arc::new(RankSet { table, handle: handle.into(), desk, departure });
     (0..threads).map(move |index| Share { index, team: team.clone() })
 }
 
@@ -198,7 +198,7 @@ impl Drop for Share {
     }
 }
 
-impl Team {
+impl RankSet {
     async fn serve(&self, mut calls: Vec<Call>) {
         let answers = self.request(&mut calls).await;
         for (index, call) in calls.into_iter().enumerate() {

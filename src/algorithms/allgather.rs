@@ -1,0 +1,116 @@
+//! Allgather, with even or uneven parts. The input is this rank's part.
+
+use super::{
+    Spans, select,
+    shapes::{block, blocks},
+};
+use crate::progress::{Buffer::*, Flow, Steps, place};
+use allhands_transports::copy;
+
+pub(crate) async fn allgather(steps: &mut Steps<'_>, spans: Spans<'_>) -> Flow {
+    if select::allgather_doubles(steps.topology, steps.output.len()) {
+        doubling(steps, spans).await
+    } else if steps.topology.is_one_host() && steps.engine.board.is_some() {
+        on_board(steps, spans).await
+    } else {
+        relayed(steps, spans).await
+    }
+}
+
+/// Bruck's algorithm, for short parts in large groups: in each of log n steps a rank passes on all
+/// that it has, and so doubles it.
+async fn doubling(steps: &mut Steps<'_>, spans: Spans<'_>) -> Flow {
+    let (me, size) = (steps.topology.all.me, steps.topology.all.size());
+    steps.engine.algorithm = "doubling";
+    steps.copy(0..spans.of(me).len(), spans.of(me).start);
+    for distance in (0..size.next_power_of_two().ilog2()).map(|power| 1 << power) {
+        let (to, from, count) =
+            ((me + size - distance) % size, (me + distance) % size, distance.min(size - distance));
+        // The parts from `first` on, in two ranges if they wrap around.
+        let run = |first: usize| {
+            [
+                spans.across(first..(first + count).min(size)),
+                spans.across(0..(first + count).saturating_sub(size)),
+            ]
+        };
+        run(me).into_iter().for_each(|range| steps.send(to, Output, range));
+        run(from).into_iter().for_each(|range| steps.recv(from, Output, range));
+        steps.finish().await?;
+    }
+    Ok(())
+}
+
+/// Within a host: each rank posts a block of its part, and copies out the others'.
+async fn on_board(steps: &mut Steps<'_>, spans: Spans<'_>) -> Flow {
+    let (all, size, input) =
+        (&steps.topology.all, select::post(steps.topology), steps.input.unwrap_or_default());
+    steps.engine.algorithm = "direct";
+    steps.spills = select::spills(steps.topology, steps.output.len());
+    for index in 0..blocks(spans.longest(), size) {
+        let mine = block(&(0..input.len()), size, index);
+        if let Some(board) = &mut steps.engine.board {
+            copy(board.open(mine.len()).0, &input[mine.clone()]);
+        }
+        if steps.post(size * all.size())? {
+            steps.meet().await?;
+        }
+        steps.copy(mine.clone(), spans.of(all.me).start + mine.start);
+        let Some(board) = &mut steps.engine.board else { break };
+        let posts = board.open(0).1;
+        for (peer, _) in all.others() {
+            let range = block(&spans.of(peer), size, index);
+            place(steps.spills, &mut steps.output[range.clone()], posts.of(peer, range.len()));
+        }
+    }
+    Ok(())
+}
+
+/// Each rank sends its part to the ranks of its host, and to one rank of every other host, which
+/// relays it there. So a byte enters a host once. With a rank a host, it is a direct exchange.
+async fn relayed(steps: &mut Steps<'_>, spans: Spans<'_>) -> Flow {
+    let topology = steps.topology;
+    let (me, size) = (topology.all.me, select::piece(topology, topology.all.size()));
+    let count = blocks(spans.longest(), size);
+    let lag = select::lag(topology, size * topology.all.size()).min(count - 1);
+    // Who gets `origin`'s part at first hand on behalf of `rank`.
+    let relay = |origin: usize, rank: usize| {
+        let ((host, _), (home, position)) = (topology.seats[rank], topology.seats[origin]);
+        if host == home {
+            rank
+        } else {
+            topology.hosts[host][(home + position) % topology.hosts[host].len()]
+        }
+    };
+    steps.engine.algorithm = if topology.is_two_level() { "two-level" } else { "direct" };
+    steps.spills = !topology.is_two_level() && select::spills(topology, steps.output.len());
+    for tick in 0..count + lag {
+        let mine = block(&(0..spans.of(me).len()), size, tick);
+        steps.ticket = 2 * tick;
+        for (peer, _) in topology.all.others().filter(|_| tick < count) {
+            if relay(me, peer) == peer {
+                steps.send_piece(peer, Input, mine.clone());
+            }
+            if relay(peer, me) == me {
+                steps.recv_piece(peer, Output, block(&spans.of(peer), size, tick));
+            }
+        }
+        if let Some(index) = tick.checked_sub(lag) {
+            steps.wait(2 * index).await?;
+            steps.ticket += 1;
+            for origin in (0..topology.all.size())
+                .filter(|&origin| topology.seats[origin].0 != topology.seats[me].0)
+            {
+                let range = block(&spans.of(origin), size, index);
+                match relay(origin, me) {
+                    relay if relay == me => topology
+                        .host
+                        .others()
+                        .for_each(|(_, mate)| steps.send(mate, Output, range.clone())),
+                    relay => steps.recv(relay, Output, range),
+                }
+            }
+        }
+        steps.copy(mine.clone(), spans.of(me).start + mine.start);
+    }
+    steps.finish().await
+}

@@ -1,0 +1,31 @@
+//! Direct exchange: every rank sends its whole buffer to every other, and all fold in rank order.
+//!
+//! For short buffers in small teams. One step, and (n - 1) b bytes from each rank.
+
+use crate::{
+    progress::{Buffer::*, Flow, RankSet, Steps},
+    reduce::Kernel,
+};
+
+pub(super) async fn direct(steps: &mut Steps<'_>, team: &RankSet, kernel: &dyn Kernel) -> Flow {
+    let length = steps.output.len();
+    let slot = |position: usize| {
+        (position - usize::from(position > team.me)) * length.next_multiple_of(64)
+    };
+    steps.engine.algorithm = "direct";
+    steps.engine.scratch.reserve(slot(team.size()));
+    for (position, peer) in team.others() {
+        steps.send(peer, Input, 0..length);
+        steps.recv(peer, Scratch, slot(position)..slot(position) + length);
+    }
+    steps.finish().await?;
+    steps.fold(
+        kernel,
+        0..length,
+        team.size(),
+        (team.me, Input, 0),
+        slot,
+        steps.topology.all.size(),
+    );
+    Ok(())
+}

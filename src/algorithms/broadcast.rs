@@ -1,0 +1,86 @@
+//! Broadcast: down a tree in blocks, so that all its levels work at once.
+//!
+//! The tree spans one rank of each host, and under each hangs a tree of that host, so a byte
+//! enters a host once.
+
+use super::{
+    exchange::exchange,
+    select,
+    shapes::{Tree, block, blocks},
+};
+use crate::progress::{Buffer::Output, Flow, Steps, place};
+use allhands_transports::copy;
+
+#[inline]
+pub(crate) async fn broadcast(steps: &mut Steps<'_>, root: usize) -> Flow {
+    let (topology, all) = (steps.topology, 0..steps.output.len());
+    if topology.is_one_host() && select::broadcasts_on_board(topology, all.len()) {
+        return on_board(steps, root).await;
+    }
+    let (size, is_root) = (topology.all.size(), topology.all.me == root);
+    if !topology.is_two_level() && select::radix(topology, size, all.len()) >= size - 1 {
+        let incoming = |from| (from == root && !is_root).then(|| all.clone());
+        return exchange(steps, |_| is_root.then(|| all.clone()), incoming).await;
+    }
+    down_trees(steps, root).await
+}
+
+async fn down_trees(steps: &mut Steps<'_>, root: usize) -> Flow {
+    let (topology, all) = (steps.topology, 0..steps.output.len());
+    let ((home, position), (root_host, root_position)) =
+        (topology.seats[topology.all.me], topology.seats[root]);
+    let head = |host: usize| if host == root_host { root_position } else { 0 };
+    let tree = |size, root| Tree { size, root, radix: select::radix(topology, size, all.len()) };
+    let (across, within) =
+        (tree(topology.hosts.len(), root_host), tree(topology.host.size(), head(home)));
+    let (remote, local) = (
+        |host: usize| topology.hosts[host][head(host)],
+        |position: usize| topology.host.ranks[position],
+    );
+    let parent = within.parent(position).map(local).or_else(|| across.parent(home).map(remote));
+    let mut children = std::mem::take(&mut steps.engine.peers);
+    children.clear();
+    children.extend(across.children(home).filter(|_| position == head(home)).map(remote));
+    children.extend(within.children(position).map(local));
+
+    steps.engine.algorithm = if topology.is_two_level() { "two-level tree" } else { "tree" };
+    // Only a rank that passes the data on has a reason to stop between blocks.
+    let relays = parent.is_some() && !children.is_empty();
+    let size = if relays { select::piece(topology, 1) } else { all.len() };
+    for index in 0..blocks(all.len(), size) {
+        let range = block(&all, size, index);
+        if let Some(parent) = parent {
+            steps.recv(parent, Output, range.clone());
+        }
+        if relays {
+            steps.wait(steps.ticket).await?;
+        }
+        children.iter().for_each(|&child| steps.send(child, Output, range.clone()));
+    }
+    steps.engine.peers = children;
+    steps.finish().await
+}
+
+/// Within a host: the rank at position `root` posts a block while the rest copy out the one before.
+pub(super) async fn on_board(steps: &mut Steps<'_>, root: usize) -> Flow {
+    let (all, size, is_root) =
+        (0..steps.output.len(), select::post(steps.topology), steps.topology.host.me == root);
+    steps.engine.algorithm = "board";
+    steps.spills = select::spills(steps.topology, all.len());
+    for range in (0..blocks(all.len(), size)).map(|index| block(&all, size, index)) {
+        if let Some(board) = steps.engine.board.as_mut().filter(|_| is_root) {
+            copy(board.open(range.len()).0, &steps.output[range.clone()]);
+        }
+        if steps.post(range.len())? {
+            steps.meet().await?;
+        }
+        if let Some(board) = steps.engine.board.as_mut().filter(|_| !is_root) {
+            place(
+                steps.spills,
+                &mut steps.output[range.clone()],
+                board.open(0).1.of(root, range.len()),
+            );
+        }
+    }
+    Ok(())
+}

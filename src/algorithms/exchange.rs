@@ -1,0 +1,114 @@
+//! Gather, scatter and alltoall, with even or uneven parts: each part goes straight to where it
+//! belongs.
+
+use super::{
+    Spans, broadcast, select,
+    shapes::{block, blocks},
+};
+use crate::progress::{Buffer::*, Flow, Steps};
+use std::ops::Range;
+
+/// `outgoing` and `incoming` give the range, if any, that goes to or comes from each rank.
+#[inline]
+pub(super) async fn exchange(
+    steps: &mut Steps<'_>,
+    outgoing: impl Fn(usize) -> Option<Range<usize>>,
+    incoming: impl Fn(usize) -> Option<Range<usize>>,
+) -> Flow {
+    let (me, size) = (steps.topology.all.me, steps.topology.all.size());
+    steps.engine.algorithm = "direct";
+    steps.cold = select::is_cold(steps.topology, steps.input.unwrap_or(steps.output).len());
+    steps.spills = select::spills(steps.topology, steps.output.len());
+    for distance in 1..size {
+        let peer = if me + distance < size { me + distance } else { me + distance - size };
+        if let Some(range) = outgoing(peer) {
+            steps.send_eagerly(peer, range);
+        }
+        if let Some(range) = incoming(peer) {
+            steps.recv_eagerly(peer, Output, range);
+        }
+    }
+    match (outgoing(me), incoming(me)) {
+        (Some(from), Some(to)) if from.len() > select::GAP => {
+            steps.copy_in_gaps(from, to.start, select::GAP).await?;
+        }
+        (Some(from), Some(to)) => steps.copy(from, to.start),
+        _ => {}
+    }
+    if steps.is_unfinished() { steps.finish().await } else { Ok(()) }
+}
+
+#[inline]
+pub(crate) async fn gather(steps: &mut Steps<'_>, spans: Spans<'_>, root: usize) -> Flow {
+    let (is_root, length) = (steps.topology.all.me == root, steps.input.map_or(0, <[u8]>::len));
+    exchange(steps, |to| (to == root).then_some(0..length), |from| is_root.then(|| spans.of(from)))
+        .await
+}
+
+#[inline]
+pub(crate) async fn scatter(steps: &mut Steps<'_>, spans: Spans<'_>, root: usize) -> Flow {
+    let (is_root, length) = (steps.topology.all.me == root, steps.output.len());
+    let total = spans.across(0..steps.topology.all.size()).len();
+    if select::scatter_broadcasts(steps.topology, total) {
+        return scatter_by_broadcast(steps, total, spans.of(steps.topology.all.me), root).await;
+    }
+    exchange(steps, |to| is_root.then(|| spans.of(to)), |from| (from == root).then_some(0..length))
+        .await
+}
+
+/// For parts so short that a message costs more than all of them: the root sends to a few, not all.
+async fn scatter_by_broadcast(
+    steps: &mut Steps<'_>,
+    total: usize,
+    mine: Range<usize>,
+    root: usize,
+) -> Flow {
+    let mut whole = std::mem::take(&mut steps.engine.wide);
+    whole.resize(total.div_ceil(size_of::<f32>()), 0.0);
+    let bytes = &mut bytemuck::cast_slice_mut(&mut whole)[..total];
+    if let Some(input) = steps.input.filter(|_| steps.topology.all.me == root) {
+        bytes.copy_from_slice(input);
+    }
+    broadcast(&mut steps.over(None, bytes), root).await?;
+    steps.output.copy_from_slice(&bytes[mine]);
+    steps.engine.wide = whole;
+    Ok(())
+}
+
+#[inline]
+pub(crate) async fn alltoall(
+    steps: &mut Steps<'_>,
+    outgoing: Spans<'_>,
+    incoming: Spans<'_>,
+) -> Flow {
+    if select::alltoall_pairs_up(steps.topology, outgoing.longest().max(incoming.longest())) {
+        return pairwise(steps, outgoing, incoming).await;
+    }
+    exchange(steps, |to| Some(outgoing.of(to)), |from| Some(incoming.of(from))).await
+}
+
+/// One partner and one piece at a time, so that what is in flight stays in the cache.
+async fn pairwise(steps: &mut Steps<'_>, outgoing: Spans<'_>, incoming: Spans<'_>) -> Flow {
+    let (me, size) = (steps.topology.all.me, steps.topology.all.size());
+    let piece = select::piece(steps.topology, 1);
+    steps.engine.algorithm = "pairwise";
+    steps.cold = select::is_cold(steps.topology, steps.input.unwrap_or(steps.output).len());
+    steps.spills = select::spills(steps.topology, steps.output.len());
+    // In each round, the ranks of a pair add up to the round's number.
+    for peer in (0..size).map(|round| (round + size - me) % size) {
+        let (from, to) = (outgoing.of(peer), incoming.of(peer));
+        if peer == me {
+            steps.copy_in_gaps(from, to.start, select::GAP).await?;
+            continue;
+        }
+        // A short part is sent as `exchange` sends it, which a peer with only short parts runs.
+        for index in 0..blocks(from.len().max(to.len()), piece) {
+            let send = if from.len() > piece { Steps::send_piece } else { Steps::send };
+            let recv = if to.len() > piece { Steps::recv_piece } else { Steps::recv };
+            send(steps, peer, Input, block(&from, piece, index));
+            recv(steps, peer, Output, block(&to, piece, index));
+            steps.wait(steps.ticket).await?;
+        }
+    }
+    steps.finish().await
+}

@@ -1,0 +1,87 @@
+//! Reductions whose result stays with one rank, or is shared out.
+
+use super::{
+    Reduction, Spans, select,
+    shapes::{Tree, block, blocks, whole},
+};
+use crate::progress::{Buffer::*, Flow, Steps};
+
+/// Up a tree in blocks. Only the root's buffer is written. A reduction that allows no partial
+/// results gets a flat tree, whose root folds in rank order.
+pub(crate) async fn reduce(steps: &mut Steps<'_>, reduction: &Reduction<'_>, root: usize) -> Flow {
+    let (topology, all, kernel) = (steps.topology, 0..steps.output.len(), reduction.kernel);
+    let (me, ranks) = (topology.all.me, topology.all.size());
+    let radix =
+        if reduction.allows_partials() { select::radix(topology, ranks, all.len()) } else { ranks };
+    let tree = Tree { size: ranks, root, radix };
+    steps.engine.algorithm = "tree";
+    if tree.children(me).next().is_none() {
+        tree.parent(me).into_iter().for_each(|parent| steps.send_eagerly(parent, all.clone()));
+        return if steps.is_unfinished() { steps.finish().await } else { Ok(()) };
+    }
+    let mut operands = std::mem::take(&mut steps.engine.peers);
+    operands.clear();
+    operands.extend(tree.children(me).chain([me]));
+    operands.sort_unstable();
+    let own = operands.partition_point(|&rank| rank < me);
+    let size = whole(select::piece(topology, operands.len()).min(all.len()), kernel.width());
+    // The partial result takes the first slot.
+    let slot =
+        |position: usize| (position + usize::from(position < own)) * size.next_multiple_of(64);
+    steps.engine.scratch.reserve(slot(operands.len()));
+    for range in (0..blocks(all.len(), size)).map(|index| block(&all, size, index)) {
+        for (position, &child) in
+            operands.iter().enumerate().filter(|&(position, _)| position != own)
+        {
+            steps.recv_eagerly(child, Scratch, slot(position)..slot(position) + range.len());
+        }
+        if steps.is_unfinished() {
+            steps.finish().await?;
+        }
+        let Some(parent) = tree.parent(me) else {
+            steps.fold(
+                kernel,
+                range.clone(),
+                operands.len(),
+                (own, Input, range.start),
+                slot,
+                ranks,
+            );
+            continue;
+        };
+        let (partial, rest) = steps.engine.scratch.bytes().split_at_mut(size);
+        let mine = &steps.output[range.clone()];
+        let operand = |position| {
+            Some(if position == own { mine } else { &rest[slot(position) - size..][..mine.len()] })
+        };
+        if !mine.is_empty() {
+            kernel.fold(&mut partial[..mine.len()], operands.len(), &operand, 1);
+        }
+        steps.send(parent, Scratch, 0..range.len());
+    }
+    steps.engine.peers = operands;
+    if steps.is_unfinished() { steps.finish().await } else { Ok(()) }
+}
+
+/// Every rank sends each part to its owner, who folds it block by block in rank order.
+pub(crate) async fn reduce_scatter(
+    steps: &mut Steps<'_>,
+    reduction: &Reduction<'_>,
+    spans: Spans<'_>,
+) -> Flow {
+    let (team, all, kernel) = (&steps.topology.all, 0..steps.output.len(), reduction.kernel);
+    let size = whole(select::piece(steps.topology, team.size()).min(all.len()), kernel.width());
+    let slot =
+        |position: usize| (position - usize::from(position > team.me)) * size.next_multiple_of(64);
+    steps.engine.algorithm = "direct";
+    steps.engine.scratch.reserve(slot(team.size()));
+    team.others().for_each(|(_, peer)| steps.send(peer, Input, spans.of(peer)));
+    for range in (0..blocks(all.len(), size)).map(|index| block(&all, size, index)) {
+        team.others()
+            .for_each(|(_, peer)| steps.recv(peer, Scratch, slot(peer)..slot(peer) + range.len()));
+        steps.wait(steps.ticket).await?;
+        let own = (team.me, Input, spans.of(team.me).start + range.start);
+        steps.fold(kernel, range, team.size(), own, slot, team.size());
+    }
+    steps.finish().await
+}

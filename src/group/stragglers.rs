@@ -1,0 +1,142 @@
+//! The group's calls for straggler statistics, built on its public collectives.
+
+use std::time::Duration;
+
+use crate::stragglers::tally::{Table, nanos};
+use crate::stragglers::{Recorder, Report};
+use crate::{Error, ErrorKind, Group, Result};
+
+/// Holds a group's recorder aside, so that the calls which gather the statistics are not in them,
+/// and puts it back even if the future is dropped.
+struct Paused<'a> {
+    group: &'a mut Group,
+    recorder: Option<Box<Recorder>>,
+}
+
+impl<'a> Paused<'a> {
+    fn new(group: &'a mut Group) -> Self {
+        let mut recorder = group.recorder.take();
+        if let Some(recorder) = &mut recorder {
+            recorder.forget_label();
+        }
+        Self { group, recorder }
+    }
+
+    async fn exchange(&mut self) -> Result<()> {
+        let Some(recorder) = &mut self.recorder else { return Ok(()) };
+        let batch = recorder.take_batch();
+        if !batch.is_empty() {
+            let mut parts = vec![0; batch.len()];
+            self.group.alltoall(&batch, &mut parts).await?;
+            recorder.tally_share(&parts);
+        }
+        Ok(())
+    }
+
+    /// Fails on every rank unless all have timed the same calls.
+    async fn check_agreement(&mut self) -> Result<()> {
+        let pending = self.recorder.as_ref().and_then(|recorder| recorder.pending());
+        let all = self.group.allgather_one(pending.map_or(u64::MAX, |calls| calls as u64)).await?;
+        let Some(rank) = all.iter().position(|pending| *pending != all[0]) else { return Ok(()) };
+        let text = format!(
+            "rank 0 and rank {rank} have not timed the same calls: give every rank the same \
+             ALLHANDS_STRAGGLERS, and call reset_stragglers on all of them or none"
+        );
+        Err(Error::new(ErrorKind::Setting, text))
+    }
+
+    async fn report(&mut self) -> Result<Report> {
+        self.check_agreement().await?;
+        self.exchange().await?;
+        let damaged = |error| {
+            Error::new(ErrorKind::Corrupt, format!("cannot merge the straggler tables: {error}"))
+        };
+        let tables = self.recorder.as_ref().map_or(&[][..], |recorder| recorder.tables());
+        let mine = postcard::to_stdvec(tables).map_err(damaged)?;
+        let shares = self.group.gatherv(&mine, 0).await?;
+        if self.group.rank() != 0 {
+            return self.group.broadcast_value(None, 0).await;
+        }
+        let shares = shares.iter().map(postcard::from_bytes::<Vec<Table>>);
+        let shares = shares.collect::<postcard::Result<Vec<_>>>().map_err(damaged)?;
+        let report = self.recorder.as_ref().map(|recorder| recorder.report(&shares));
+        self.group.broadcast_value(Some(&report.unwrap_or_default()), 0).await
+    }
+}
+
+impl Drop for Paused<'_> {
+    fn drop(&mut self) {
+        self.group.recorder = self.recorder.take();
+    }
+}
+
+impl Group {
+    /// Files the next call under `label` in straggler reports and traces, in place of the name of
+    /// its operation: `group.label("gradients").allreduce(..)`.
+    ///
+    /// A report uses the labels that rank 0 gave. It tells 256 names apart, and puts any more
+    /// under `(other labels)`.
+    pub fn label(&mut self, label: &'static str) -> &mut Self {
+        if let Some(recorder) = &mut self.recorder {
+            recorder.label(label);
+        }
+        self
+    }
+
+    /// Reports how long this rank took over one step of its own, such as its compute time. The
+    /// step's spread, longest less shortest, is charged to the rank with the longest.
+    ///
+    /// Every rank must call it. It is a synchronising call with the same label, and it works
+    /// whether or not `ALLHANDS_STRAGGLERS` is set.
+    ///
+    /// # Errors
+    /// As [`allgather_one`](Self::allgather_one).
+    ///
+    /// # Cancel safety
+    /// Dropping the future before it is done poisons the group.
+    pub async fn record_duration(&mut self, label: &'static str, duration: Duration) -> Result<()> {
+        let durations = self.label(label).allgather_one(nanos(duration)).await?;
+        if self.rank() == 0 {
+            let idle = || Box::new(Recorder::idle(durations.len()));
+            self.recorder.get_or_insert_with(idle).add_durations(label, &durations);
+        }
+        Ok(())
+    }
+
+    /// Tells which ranks came last to this group's calls since it was formed, regrouped or
+    /// [reset](Self::reset_stragglers). Every rank must call it, and all get the same report.
+    ///
+    /// Arrivals are counted only with `ALLHANDS_STRAGGLERS=1` or
+    /// [`Builder::stragglers`](crate::Builder::stragglers).
+    ///
+    /// # Errors
+    /// As any collective, and [`ErrorKind::Setting`] if only some ranks count arrivals.
+    ///
+    /// # Cancel safety
+    /// Dropping the future before it is done poisons the group.
+    pub async fn stragglers(&mut self) -> Result<Report> {
+        Paused::new(self).report().await
+    }
+
+    /// Starts the straggler statistics afresh, so each label's next call is left out as its first.
+    /// Every rank must call it. What `allhands run` reports and traces is not affected.
+    ///
+    /// # Errors
+    /// As [`barrier`](Self::barrier).
+    ///
+    /// # Cancel safety
+    /// Dropping the future before it is done poisons the group.
+    pub async fn reset_stragglers(&mut self) -> Result<()> {
+        let mut paused = Paused::new(self);
+        paused.group.barrier().await?;
+        if let Some(recorder) = &mut paused.recorder {
+            recorder.reset();
+        }
+        Ok(())
+    }
+
+    /// Tallies the batch. Every rank must call it when [`Recorder::leave`] says so.
+    pub(crate) async fn exchange_timings(&mut self) -> Result<()> {
+        Paused::new(self).exchange().await
+    }
+}

@@ -1,0 +1,141 @@
+//! The data path: one rank's links, and the steps that algorithms are written in.
+//!
+//! The caller's own thread does all the I/O. Once its buffers have grown, a call takes no lock, sets
+//! no timer and allocates nothing.
+
+mod drive;
+mod idler;
+mod lane;
+pub(crate) mod mailbox;
+mod steps;
+
+pub(crate) use crate::topology::{RankSet, Topology};
+pub(crate) use idler::{Idler, Stage};
+pub(crate) use steps::{Buffer, Steps, place};
+
+use crate::{
+    monitor::Evidence,
+    types::signature::{Digest, Head, Signature},
+};
+use allhands_transports::{Link, shared::Board};
+use lane::Lane;
+
+/// Why a call cannot go on. The watch turns it into a verdict.
+#[derive(Debug)]
+pub(crate) struct Fault(pub Option<Box<Evidence>>);
+
+impl Fault {
+    /// There is a verdict already.
+    pub const VERDICT: Self = Self(None);
+
+    #[cold]
+    pub fn proof(kind: crate::ErrorKind, culprits: Vec<usize>, deed: String) -> Self {
+        Evidence::Proof(kind, culprits, deed).into()
+    }
+
+    /// `peer` sent `theirs` during the call `mine`, whose head differs.
+    #[cold]
+    fn disagreement(peer: usize, theirs: Head, mine: Signature) -> Self {
+        match theirs.call(mine) {
+            call if call == mine => Evidence::Diverged(peer).into(),
+            call => Evidence::Disagrees(peer, call).into(),
+        }
+    }
+
+    #[cold]
+    pub fn link(peer: usize, error: &std::io::Error) -> Self {
+        match error.kind() {
+            std::io::ErrorKind::InvalidData => Self::proof(
+                crate::ErrorKind::Corrupt,
+                vec![peer],
+                "wrote nonsense into shared memory".into(),
+            ),
+            _ => Evidence::Lost(peer).into(),
+        }
+    }
+}
+
+impl From<Evidence> for Fault {
+    #[cold]
+    fn from(evidence: Evidence) -> Self {
+        Self(Some(Box::new(evidence)))
+    }
+}
+
+pub(crate) type Flow<T = ()> = Result<T, Fault>;
+
+/// A reusable buffer that starts on a cache line.
+#[derive(Default)]
+pub(crate) struct Scratch(Vec<Line>);
+
+#[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
+#[repr(C, align(64))]
+struct Line([u8; 64]);
+
+impl Scratch {
+    #[inline]
+    pub fn reserve(&mut self, bytes: usize) {
+        if self.0.len() * size_of::<Line>() < bytes {
+            self.0.resize(bytes.div_ceil(size_of::<Line>()), Line([0; 64]));
+        }
+    }
+
+    #[inline]
+    pub fn bytes(&mut self) -> &mut [u8] {
+        bytemuck::cast_slice_mut(&mut self.0)
+    }
+}
+
+pub(crate) struct Engine {
+    pub idler: Idler,
+    pub board: Option<Board>,
+    /// The current call, or the last.
+    pub signature: Signature,
+    head: Head,
+    digest: Digest,
+    /// What it used, for people to read.
+    pub algorithm: &'static str,
+    pub scratch: Scratch,
+    /// Lent to one algorithm at a time, for lists of ranks.
+    pub peers: Vec<usize>,
+    /// Lent likewise, as a buffer for a call within a call.
+    pub wide: Vec<f32>,
+    lanes: Vec<Option<Lane>>,
+    /// The peers whose lanes have work.
+    active: Vec<usize>,
+}
+
+impl Engine {
+    pub fn new(mut idler: Idler, size: usize) -> Self {
+        idler.waiter.reserve(2 * size);
+        let (board, algorithm, scratch, peers, wide) = Default::default();
+        let (lanes, active) = ((0..size).map(|_| None).collect(), Vec::with_capacity(size));
+        Self {
+            idler,
+            board,
+            signature: Signature([0; 4]),
+            head: Head::default(),
+            digest: Digest::default(),
+            algorithm,
+            scratch,
+            peers,
+            wide,
+            lanes,
+            active,
+        }
+    }
+
+    /// Makes `call` the current one.
+    #[inline]
+    pub fn enter(&mut self, call: Signature, synchronises: bool) {
+        (self.signature, self.head) = (call, Head::new(call, self.digest));
+        if !synchronises {
+            self.digest.add(call);
+        }
+    }
+
+    /// Installs or replaces the link to `peer`.
+    pub fn set_link(&mut self, peer: usize, link: Link) {
+        self.lanes[peer] = Some(Lane::new(link));
+    }
+}

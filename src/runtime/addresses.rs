@@ -1,0 +1,159 @@
+//! Where a node listens, and which addresses it offers.
+
+use super::Id;
+use crate::{Error, ErrorKind, Result, types::error::listed, types::settings::Settings};
+use allhands_transports::{host, tcp};
+use if_addrs::Interface;
+use ipnet::IpNet;
+use serde::{Deserialize, Serialize};
+use std::{
+    io,
+    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener},
+};
+
+/// How to reach a node.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Contact {
+    pub id: Id,
+    /// Equal for nodes that share a loopback interface.
+    pub network: u64,
+    /// For those nodes.
+    pub loopback: Option<SocketAddr>,
+    /// For all others, as `host:port`.
+    pub addresses: Vec<String>,
+}
+
+impl Contact {
+    /// The contact of a node that does not listen.
+    pub(super) fn unreachable(id: Id) -> Self {
+        let network = crate::fingerprint([host::kernel(), host::network()].map(String::into_bytes));
+        Self { id, network, loopback: None, addresses: Vec::new() }
+    }
+
+    /// What to dial from the node `from`.
+    pub fn targets(&self, from: &Self) -> Vec<String> {
+        match self.loopback {
+            Some(loopback) if self.network == from.network => vec![loopback.to_string()],
+            _ => self.addresses.clone(),
+        }
+    }
+}
+
+/// Opens the listener that the settings ask for.
+pub(super) fn listen(id: Id, settings: &Settings) -> Result<(TcpListener, Contact)> {
+    let usable = || -> Result<Vec<Interface>> {
+        let mut all = if_addrs::get_if_addrs()?;
+        // A link-local IPv6 address means nothing without the dialler's own interface.
+        all.retain(|interface| !(interface.ip().is_ipv6() && interface.is_link_local()));
+        all.sort_by_key(|interface| interface.ip().is_ipv6());
+        Ok(all)
+    };
+    let (listener, offered) = match &settings.interface {
+        Some(wanted) => {
+            let ip = choose(wanted, &usable()?)?;
+            (bind(ip, settings)?, vec![ip])
+        }
+        None => {
+            // A kernel without IPv6 has no IPv6 wildcard.
+            let listener = bind(Ipv6Addr::UNSPECIFIED.into(), settings)
+                .or_else(|_| bind(Ipv4Addr::UNSPECIFIED.into(), settings))?;
+            (listener, usable()?.iter().map(Interface::ip).filter(|ip| !ip.is_loopback()).collect())
+        }
+    };
+    let local = listener.local_addr()?;
+    let mut contact = Contact::unreachable(id);
+    if let Some(advertised) = &settings.advertise {
+        contact.addresses = vec![with_port(advertised, local.port())?];
+    } else {
+        let at = |ip| SocketAddr::new(ip, local.port());
+        contact.addresses = offered.into_iter().map(|ip| at(ip).to_string()).collect();
+        contact.loopback = local.ip().is_unspecified().then(|| at(Ipv4Addr::LOCALHOST.into()));
+    }
+    Ok((listener, contact))
+}
+
+/// The first address that matches an interface's name, an address or a subnet.
+fn choose(wanted: &str, interfaces: &[Interface]) -> Result<IpAddr> {
+    let address = wanted.trim_matches(['[', ']']).parse::<IpAddr>().ok();
+    if let Some(loopback) = address.filter(IpAddr::is_loopback) {
+        return Ok(loopback);
+    }
+    let subnet = wanted.parse::<IpNet>().ok().or(address.map(IpNet::from));
+    let name = wanted.to_ascii_lowercase();
+    let matches = |interface: &&Interface| match subnet {
+        Some(subnet) => subnet.contains(&interface.ip()),
+        None if name == "lo" || name == "localhost" => interface.is_loopback(),
+        None => interface.name.eq_ignore_ascii_case(wanted),
+    };
+    interfaces.iter().find(matches).map(Interface::ip).ok_or_else(|| {
+        let known = listed(interfaces.iter().map(|it| format!("{} ({})", it.name, it.ip())));
+        let text = format!("ALLHANDS_INTERFACE is {wanted:?}, but this host has only {known}");
+        Error::new(ErrorKind::Setting, text)
+    })
+}
+
+fn bind(ip: IpAddr, settings: &Settings) -> Result<TcpListener> {
+    let ports = settings.ports.clone().unwrap_or(0..=0);
+    let mut last = io::Error::other("the range is empty");
+    // A group that this process has just dropped may take a moment to free its port.
+    for pause_ms in [0, 20, 100, 300] {
+        std::thread::sleep(std::time::Duration::from_millis(pause_ms));
+        for port in ports.clone() {
+            match tcp::listen(SocketAddr::new(ip, port)) {
+                Ok(listener) => return Ok(listener),
+                Err(error) => last = error,
+            }
+        }
+        if last.kind() != io::ErrorKind::AddrInUse {
+            break;
+        }
+    }
+    let (low, high) = ports.into_inner();
+    Err(match settings.ports {
+        None => Error::from(last).during(format_args!("cannot listen on {ip}")),
+        Some(_) => Error::new(
+            ErrorKind::Setting,
+            format!(
+                "no port of {low}-{high} is free on {ip} ({last}); ALLHANDS_PORTS needs one for each rank on the host"
+            ),
+        ),
+    })
+}
+
+fn with_port(advertised: &str, port: u16) -> Result<String> {
+    if let Ok(ip) = advertised.trim_matches(['[', ']']).parse() {
+        return Ok(SocketAddr::new(ip, port).to_string());
+    }
+    if advertised.parse::<SocketAddr>().is_ok() {
+        return Ok(advertised.to_owned());
+    }
+    let (name, port) = advertised
+        .split_once(':')
+        .map_or((advertised, Ok(port)), |(name, port)| (name, port.parse()));
+    let plain =
+        !name.is_empty() && name.chars().all(|c| c.is_ascii_alphanumeric() || "-._".contains(c));
+    match port {
+        Ok(port) if plain => Ok(format!("{name}:{port}")),
+        _ => Err(Error::new(
+            ErrorKind::Setting,
+            format!("ALLHANDS_ADVERTISE is {advertised:?}, but must be a host or host:port"),
+        )),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::with_port;
+
+    #[test]
+    fn an_advertised_address_gets_the_listening_port_unless_it_has_one() {
+        for (given, dialled) in
+            [("a.b", "a.b:7"), ("a.b:9", "a.b:9"), ("::1", "[::1]:7"), ("[::1]:9", "[::1]:9")]
+        {
+            assert_eq!(with_port(given, 7).unwrap(), dialled);
+        }
+        for nonsense in ["http://a", "a:b", ":9", "a b"] {
+            assert!(with_port(nonsense, 7).is_err(), "{nonsense}");
+        }
+    }
+}

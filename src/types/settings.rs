@@ -1,0 +1,225 @@
+//! The `ALLHANDS_*` variables, and what they parse to.
+
+use crate::{Error, ErrorKind, Result, types::Tuning};
+use std::{env, fmt, ops::RangeInclusive, path::PathBuf, str::FromStr, time::Duration};
+
+/// Longer timeouts count as this one, which no clock overflows on.
+pub(crate) const FOREVER: Duration = Duration::from_secs(100 * 365 * 24 * 3600);
+
+/// How ranks on the same host exchange data.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Transport {
+    /// Shared memory where it works, and TCP elsewhere.
+    #[default]
+    Auto,
+    /// TCP everywhere.
+    Tcp,
+}
+
+impl FromStr for Transport {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        match text.trim().to_ascii_lowercase().as_str() {
+            "auto" => Ok(Self::Auto),
+            "tcp" => Ok(Self::Tcp),
+            _ => Err(Error::new(ErrorKind::Setting, "a transport is `auto` or `tcp`")),
+        }
+    }
+}
+
+/// Keeps the secret out of `Debug` output.
+#[derive(Clone)]
+pub(crate) struct Secret(pub String);
+
+impl fmt::Debug for Secret {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.write_str("<secret>")
+    }
+}
+
+#[derive(Debug, Clone)]
+pub(crate) struct Settings {
+    pub job: String,
+    pub transport: Transport,
+    pub interface: Option<String>,
+    pub ports: Option<RangeInclusive<u16>>,
+    pub advertise: Option<String>,
+    pub connect_timeout: Duration,
+    pub timeout: Duration,
+    pub liveness_timeout: Duration,
+    pub secret: Option<Secret>,
+    pub reproducible: bool,
+    pub stragglers: bool,
+    pub record: Option<PathBuf>,
+    pub min_size: usize,
+    pub tuning: Tuning,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self {
+            job: "default".into(),
+            transport: Transport::Auto,
+            interface: None,
+            ports: None,
+            advertise: None,
+            connect_timeout: Duration::from_secs(5 * 60),
+            timeout: Duration::from_secs(30 * 60),
+            liveness_timeout: Duration::from_secs(30),
+            secret: None,
+            reproducible: false,
+            stragglers: false,
+            record: None,
+            min_size: 1,
+            tuning: Tuning::default(),
+        }
+    }
+}
+
+impl Settings {
+    pub fn from_env() -> Result<Self> {
+        env::vars_os().try_for_each(|(name, _)| check_spelling(&name.to_string_lossy()))?;
+        Self::read(&variable)
+    }
+
+    fn read(variable: Variables<'_>) -> Result<Self> {
+        let usual = Self::default();
+        let text = |name| variable(name).map(|value| value.trim().to_owned());
+        let time = |name, usual| Ok::<_, Error>(parsed(variable, name, duration)?.unwrap_or(usual));
+        let transport = |text: &str| text.parse().map_err(|_| "`auto` or `tcp`");
+        let count = |text: &str| text.parse().map_err(|_| "a whole number");
+        Ok(Self {
+            job: text("ALLHANDS_JOB").unwrap_or(usual.job),
+            transport: parsed(variable, "ALLHANDS_TRANSPORT", transport)?.unwrap_or_default(),
+            interface: text("ALLHANDS_INTERFACE"),
+            ports: parsed(variable, "ALLHANDS_PORTS", ports)?,
+            advertise: text("ALLHANDS_ADVERTISE"),
+            connect_timeout: time("ALLHANDS_CONNECT_TIMEOUT", usual.connect_timeout)?,
+            timeout: time("ALLHANDS_TIMEOUT", usual.timeout)?,
+            liveness_timeout: time("ALLHANDS_LIVENESS_TIMEOUT", usual.liveness_timeout)?,
+            secret: variable("ALLHANDS_SECRET").map(Secret),
+            reproducible: switch(variable, "ALLHANDS_REPRODUCIBLE")?,
+            stragglers: switch(variable, "ALLHANDS_STRAGGLERS")?,
+            record: variable("ALLHANDS_RECORD").map(PathBuf::from),
+            min_size: parsed(variable, "ALLHANDS_MIN_SIZE", count)?.unwrap_or(usual.min_size),
+            tuning: usual.tuning,
+        })
+    }
+
+    pub fn secret(&self) -> Option<&str> {
+        self.secret.as_ref().map(|secret| secret.0.as_str())
+    }
+}
+
+/// Refuses a variable that is a slip of the hand away from one of ours. Others may be the user's.
+fn check_spelling(name: &str) -> Result<()> {
+    const KNOWN: &str = "ADVERTISE CONNECT_TIMEOUT INTERFACE JOB JOIN LIVENESS_TIMEOUT MIN_SIZE \
+        PORTS RANK RECORD REPRODUCIBLE RESTARTS SECRET SIZE STORE STRAGGLERS TIMEOUT TRANSPORT";
+    let upper = name.to_ascii_uppercase();
+    let Some(typed) = upper.strip_prefix("ALLHANDS_") else { return Ok(()) };
+    let distances = KNOWN.split(' ').map(|known| (strsim::osa_distance(typed, known), known));
+    match distances.filter(|&(slips, known)| slips <= known.len() / 5).min() {
+        Some((slips, known)) if slips > 0 || upper != name => {
+            let text = format!("{name} is not a setting: did you mean ALLHANDS_{known}?");
+            Err(Error::new(ErrorKind::Setting, text))
+        }
+        _ => Ok(()),
+    }
+}
+
+type Variables<'a> = &'a dyn Fn(&str) -> Option<String>;
+
+/// An environment variable. A blank one counts as unset.
+pub(crate) fn variable(name: &str) -> Option<String> {
+    let value = env::var_os(name)?.to_string_lossy().into_owned();
+    (!value.trim().is_empty()).then_some(value)
+}
+
+fn parsed<T>(
+    variable: Variables<'_>,
+    name: &str,
+    parse: impl Fn(&str) -> Result<T, &'static str>,
+) -> Result<Option<T>> {
+    let Some(value) = variable(name) else { return Ok(None) };
+    parse(&value.trim().to_ascii_lowercase()).map(Some).map_err(|expected| {
+        Error::new(ErrorKind::Setting, format!("{name} is {value:?}, but must be {expected}"))
+    })
+}
+
+pub(crate) fn switch(variable: Variables<'_>, name: &str) -> Result<bool> {
+    let parse = |text: &str| match text {
+        "1" | "true" | "yes" | "on" => Ok(true),
+        "0" | "false" | "no" | "off" => Ok(false),
+        _ => Err("1 or 0"),
+    };
+    Ok(parsed(variable, name, parse)?.unwrap_or(false))
+}
+
+fn duration(text: &str) -> Result<Duration, &'static str> {
+    let time = match text.parse() {
+        Ok(seconds) => Duration::try_from_secs_f64(seconds).ok(),
+        Err(_) => humantime::parse_duration(text).ok(),
+    };
+    let time = time.filter(|time| !time.is_zero());
+    time.map(|time| time.min(FOREVER)).ok_or("a duration above zero, such as 500ms, 30s or 5m")
+}
+
+fn ports(text: &str) -> Result<RangeInclusive<u16>, &'static str> {
+    let (low, high) = text.split_once(['-', ':']).unwrap_or((text, text));
+    match (low.trim().parse(), high.trim().parse()) {
+        (Ok(low), Ok(high)) if 0 < low && low <= high => Ok(low..=high),
+        _ => Err("a range of ports, such as 29500-29510"),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn read(name: &str, value: &str) -> Result<Settings> {
+        Settings::read(&|asked| (asked == name).then(|| value.to_owned()))
+    }
+
+    #[test]
+    fn durations_read_as_people_type_them() {
+        for (text, ms) in
+            [("500ms", 500), (" 30S ", 30_000), ("5M", 300_000), ("1.5", 1500), ("2 min", 120_000)]
+        {
+            assert_eq!(read("ALLHANDS_TIMEOUT", text).unwrap().timeout.as_millis(), ms, "{text}");
+        }
+    }
+
+    #[test]
+    fn a_value_that_does_not_parse_names_its_variable() {
+        for (name, value) in [
+            ("ALLHANDS_TIMEOUT", "soon"),
+            ("ALLHANDS_CONNECT_TIMEOUT", "-1"),
+            ("ALLHANDS_LIVENESS_TIMEOUT", "0"),
+            ("ALLHANDS_PORTS", "9-3"),
+            ("ALLHANDS_PORTS", "1-70000"),
+            ("ALLHANDS_TRANSPORT", "rdma"),
+            ("ALLHANDS_REPRODUCIBLE", "2"),
+            ("ALLHANDS_MIN_SIZE", "half"),
+        ] {
+            let text = read(name, value).unwrap_err().to_string();
+            assert!(text.contains(name) && text.contains(value), "{text}");
+        }
+    }
+
+    #[test]
+    fn a_mistyped_name_is_refused_and_a_stranger_is_not() {
+        for name in ["ALLHANDS_TIMOUT", "ALLHANDS_TIEMOUT", "allhands_timeout"] {
+            assert!(check_spelling(name).unwrap_err().to_string().ends_with("ALLHANDS_TIMEOUT?"));
+        }
+        for name in ["ALLHANDS_LIVENESS_TIMEOUT", "ALLHANDS_JOIN", "ALLHANDS_HOME", "TIMOUT"] {
+            assert!(check_spelling(name).is_ok(), "{name}");
+        }
+    }
+
+    #[test]
+    fn debug_output_hides_the_secret() {
+        assert!(!format!("{:?}", read("ALLHANDS_SECRET", "hunter2").unwrap()).contains("hunter2"));
+    }
+}

@@ -1,0 +1,30 @@
+//! What tests may force.
+
+/// The allreduce algorithms. Forcing one also picks its nearest kin in the other calls.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[allow(missing_docs)]
+pub enum Algorithm {
+    Direct,
+    Star,
+    Doubling,
+    Halving,
+    Sliced,
+    Chain,
+}
+
+impl Algorithm {
+    /// Every one.
+    pub const ALL: [Self; 6] =
+        [Self::Direct, Self::Star, Self::Doubling, Self::Halving, Self::Sliced, Self::Chain];
+}
+
+/// Lets tests reach every algorithm with small inputs. All ranks must force the same things.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Tuning {
+    /// Used wherever it applies.
+    pub algorithm: Option<Algorithm>,
+    /// The bytes in a block.
+    pub block: Option<usize>,
+    /// Ranks with different labels act as if on different hosts.
+    pub host: Option<u32>,
+}
