@@ -46,5 +46,7 @@ pub use into_store::IntoStore;
 pub use memory::MemoryStore;
 pub use open::{open, open_folder};
 pub use prefixed::Prefixed;
+#[doc(hidden)]
+pub use retry::Backoff;
 pub use retry::retry;
 pub use store::Store;

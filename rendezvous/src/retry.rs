@@ -118,16 +118,42 @@ where
     }
 }
 
+/// The pauses between the attempts of a loop.
+///
+/// Each is a quarter longer than the last, so that polling adds about a quarter to a wait at most.
+#[derive(Debug, Clone, Copy)]
+pub struct Backoff {
+    next: Duration,
+    longest: Duration,
+}
+
+impl Backoff {
+    /// Pauses that grow from `first` to `longest`.
+    pub fn new(first: Duration, longest: Duration) -> Self {
+        Self { next: first.min(longest), longest }
+    }
+
+    /// How long to pause now. Up to half is taken off at random, which keeps ranks that started
+    /// together from calling in step.
+    pub fn next_pause(&mut self) -> Duration {
+        let pause = self.next;
+        self.next = pause.saturating_add(pause / 4).min(self.longest);
+        pause - pause.mul_f64(fastrand::f64() / 2.0)
+    }
+}
+
 #[derive(Clone, Copy)]
 struct Schedule {
     start: tokio::time::Instant,
     limit: Duration,
     cut_off: Duration,
+    backoff: Backoff,
 }
 
 impl Schedule {
     fn new(limit: Duration) -> Self {
-        Self { start: tokio::time::Instant::now(), limit, cut_off: FIRST_CUT_OFF }
+        let backoff = Backoff::new(SHORTEST_PAUSE, LONGEST_PAUSE);
+        Self { start: tokio::time::Instant::now(), limit, cut_off: FIRST_CUT_OFF, backoff }
     }
 
     fn left(&self) -> Duration {
@@ -147,15 +173,12 @@ impl Schedule {
     }
 
     /// Sleeps until the next attempt, or returns false if the time is up.
-    async fn pause(&self) -> bool {
+    async fn pause(&mut self) -> bool {
         let left = self.left();
         if left.is_zero() {
             return false;
         }
-        // A share of the time spent so far: polling then lengthens any wait by a quarter at most.
-        let pause = (self.start.elapsed() / 4).clamp(SHORTEST_PAUSE, LONGEST_PAUSE);
-        // The jitter keeps ranks that started together from calling in step.
-        sleep(pause.mul_f64(0.5 + fastrand::f64() / 2.0).min(left)).await;
+        sleep(self.backoff.next_pause().min(left)).await;
         true
     }
 }

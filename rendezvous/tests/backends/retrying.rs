@@ -4,10 +4,20 @@ use std::cell::Cell;
 use std::time::{Duration, Instant};
 
 use allhands_rendezvous::StoreErrorKind::{Denied, Invalid, TimedOut, Unavailable};
-use allhands_rendezvous::{StoreError, open, retry};
+use allhands_rendezvous::{Backoff, StoreError, open, retry};
 
 use crate::fails;
 use crate::support::{PATIENCE, listen, reserve_port, silent_server};
+
+#[test]
+fn pauses_grow_from_the_first_to_the_longest_and_are_jittered() {
+    let ms = Duration::from_millis;
+    let mut backoff = Backoff::new(ms(8), ms(100));
+    let pauses: Vec<_> = (0..50).map(|_| backoff.next_pause()).collect();
+    assert!((ms(4)..=ms(8)).contains(&pauses[0]), "{pauses:?}");
+    assert!(pauses[12..].iter().all(|pause| (ms(50)..=ms(100)).contains(pause)), "{pauses:?}");
+    assert!(pauses[12..].iter().any(|pause| *pause != pauses[12]), "{pauses:?}");
+}
 
 #[tokio::test(start_paused = true)]
 async fn a_lasting_error_is_not_retried() {
