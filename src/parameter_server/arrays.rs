@@ -1,22 +1,14 @@
 //! Long arrays: making them, and reading them at the least cost to their sender.
 
-use std::future::poll_fn;
 use std::io;
-use std::mem::take;
-use std::task::Poll;
-use std::time::{Duration, Instant};
 
-use allhands_transports::tcp::{is_loopback, readable_only_with, recv_now};
+use allhands_transports::tcp::readable_only_with;
 use bytemuck::{Pod, cast_slice_mut};
 use tokio::io::{AsyncRead, AsyncReadExt, BufReader};
 use tokio::net::TcpStream;
 
 /// The reader of a long array wakes for this many bytes, since each wake-up costs the sender too.
 const BATCH: usize = 256 << 10;
-/// On loopback it polls instead, and sleeps only after this long in vain.
-const PATIENCE: Duration = Duration::from_millis(1);
-/// Meanwhile the reactor, whose news is of no use, is woken only for this many bytes.
-const POLLED_BATCH: usize = 2 << 20;
 
 /// For the server's long arrays. Huge pages make each pass over one faster.
 pub(super) fn zeroed(length: usize) -> Vec<f32> {
@@ -40,41 +32,16 @@ impl Source for BufReader<TcpStream> {
         let ahead = self.buffer().len().min(rest.len());
         self.read_exact(rest.split_off_mut(..ahead).unwrap_or_default()).await?;
         let socket = self.get_mut();
-        let polls = is_loopback(socket.local_addr()?);
-        if polls {
-            rest = keep_up(socket, rest).await?;
-        }
+        readable_only_with(socket, BATCH);
         while rest.len() > BATCH {
-            readable_only_with(socket, BATCH);
             match socket.read(rest).await? {
                 0 => return Err(io::ErrorKind::UnexpectedEof.into()),
-                count if polls => rest = keep_up(socket, &mut rest[count..]).await?,
                 count => rest = &mut rest[count..],
             }
         }
         readable_only_with(socket, 1);
         Ok(rest)
     }
-}
-
-/// Reads for as long as bytes keep coming, with a turn for other tasks and threads in between.
-async fn keep_up<'a>(socket: &TcpStream, mut rest: &'a mut [u8]) -> io::Result<&'a mut [u8]> {
-    readable_only_with(socket, POLLED_BATCH);
-    let mut heard = Instant::now();
-    poll_fn(|context| {
-        if rest.is_empty() {
-            return Poll::Ready(Ok(take(&mut rest)));
-        }
-        match recv_now(socket, rest)? {
-            0 if heard.elapsed() > PATIENCE => return Poll::Ready(Ok(take(&mut rest))),
-            0 => std::thread::yield_now(),
-            count => (rest, heard) = (&mut take(&mut rest)[count..], Instant::now()),
-        }
-        // Tokio's own yield would never end for a blocking caller inside a runtime.
-        context.waker().wake_by_ref();
-        Poll::Pending
-    })
-    .await
 }
 
 /// After an error or a drop, the stream is of no more use.
@@ -104,7 +71,7 @@ mod tests {
             let mut rest = &bytes[..];
             for burst in bursts {
                 socket.write_all(rest.split_off(..burst).unwrap()).unwrap();
-                std::thread::sleep(4 * PATIENCE);
+                std::thread::sleep(std::time::Duration::from_millis(4));
             }
             // The end of the stream would wake a reader that had slept through its last bytes.
             (bytes.len() >= length).then_some(socket)
@@ -123,7 +90,7 @@ mod tests {
     async fn a_long_array_comes_whole_however_its_sender_pauses() {
         let mut random = fastrand::Rng::with_seed(1);
         for _ in 0..20 {
-            let sizes = [1, 5000, BATCH - 1, BATCH, BATCH + 1, POLLED_BATCH + 1];
+            let sizes = [1, 5000, BATCH - 1, BATCH, BATCH + 1, 8 * BATCH + 1];
             let mut bursts = Vec::from_iter((0..5).map(|_| random.choice(sizes).unwrap()));
             bursts.insert(random.usize(..5), 2 * BATCH);
             let length = bursts.iter().sum();

@@ -7,7 +7,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::invalid;
-use super::layout::mix;
+use super::placement::mix;
 use super::rule::Update;
 use crate::Result;
 use crate::round::Quorum;

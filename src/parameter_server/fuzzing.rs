@@ -7,9 +7,9 @@ use super::checkpoint::manifest::{self, SavedSlice, SavedTable};
 use super::checkpoint::tensors;
 use super::declaration::Shape;
 use super::rule::Rules;
-use super::server::state::{Call, State};
+use super::server::state::{OpenQuery, State};
 use super::storage::Storage;
-use super::wire::{self, Head, Record, Reply, Terms};
+use super::wire::{self, Preamble, Record, Reply, Terms};
 use super::{Declaration, Update};
 use crate::runtime::frame;
 
@@ -28,7 +28,7 @@ fn answer_all(mut bytes: &[u8]) -> usize {
         let read = wire::read_request(&mut bytes, LIMIT, |length| vec![0.0; length]);
         let Ok(received) = wait(read) else { break };
         let now = Duration::from_secs(turn as u64);
-        let mut call = Call { worker: turn % 2, received, pushed: None };
+        let mut call = OpenQuery { worker: turn % 2, received, pushed: None };
         answered += usize::from(matches!(state.answer(now, &mut call, &mut vec![]), Ok(Some(_))));
         state.advance(now);
     }
@@ -37,7 +37,7 @@ fn answer_all(mut bytes: &[u8]) -> usize {
 
 /// Reads the bytes as a server's reply, and as its record in the store.
 pub fn reply(bytes: &[u8]) {
-    let _ = wait(frame::read::<Head<Reply>>(&mut &*bytes)).map(|head| head.message.accepted());
+    let _ = wait(frame::read::<Preamble<Reply>>(&mut &*bytes)).map(|head| head.message.accepted());
     let _ = Record::decode(bytes);
 }
 
@@ -72,7 +72,7 @@ fn read_slice(bytes: &[u8], shape: Shape, sha256: &str) -> std::io::Result<()> {
 mod tests {
     use super::super::Mode;
     use super::super::steps::PushId;
-    use super::super::wire::{Action, Request};
+    use super::super::wire::{Action, Query};
     use super::*;
     use crate::round::Quorum;
 
@@ -98,18 +98,14 @@ mod tests {
             Shape::Dense { .. } => (&[], &[1.0; 3]),
             Shape::Sparse { .. } => (&[5, 9], &[1.0; 4]),
         };
-        let table = |action| Request::Table { name: "t".into(), verdict: None, action };
+        let table = |action| Query::Table { name: "t".into(), result: None, action };
         let id = PushId { handle: 1, number: 1 };
         let push = table(Action::Push { id, step: 0, weight: 1.0, then_pull: false });
         let mut requests =
-            vec![Request::Claim(spec.clone()), Request::Create(spec), push.clone(), push];
+            vec![Query::Claim(spec.clone()), Query::Create(spec), push.clone(), push];
         requests
             .extend(matches!(mode, Mode::Quorum(_)).then(|| table(Action::Arrive { id, step: 0 })));
-        requests.extend([
-            table(Action::Pull { at_least: 1 }),
-            Request::Pin(vec![]),
-            Request::Complete,
-        ]);
+        requests.extend([table(Action::Pull { at_least: 1 }), Query::Pin(vec![]), Query::Complete]);
         let mut bytes = Vec::new();
         for request in &requests {
             wait(wire::write(&mut bytes, (request, Duration::ZERO), ids, values)).unwrap();
@@ -135,7 +131,7 @@ mod tests {
     #[test]
     fn a_request_over_the_limit_is_refused_before_anything_is_allocated() {
         for (ids, values) in [(usize::MAX, 0), (0, usize::MAX), (1, LIMIT / 4)] {
-            let head = Head { message: (Request::Complete, Duration::ZERO), ids, values };
+            let head = Preamble { message: (Query::Complete, Duration::ZERO), ids, values };
             let bytes = frame::encode(&head).unwrap();
             let read = wait(wire::read_request(&mut &bytes[..], LIMIT, |_| panic!("allocated")));
             assert!(read.err().unwrap().to_string().contains("max_request_bytes"));

@@ -37,13 +37,13 @@
 //! | `System`, `Corrupt` | A checkpoint cannot be written, or is damaged. |
 
 mod arrays;
+mod attendance;
 pub mod blocking;
 mod checkpoint;
 mod declaration;
 #[doc(hidden)]
 pub mod fuzzing;
-mod layout;
-mod roster;
+mod placement;
 mod rule;
 mod server;
 mod steps;

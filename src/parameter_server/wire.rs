@@ -1,12 +1,11 @@
 //! What workers and servers say to each other. A connection carries one request at a time.
 //!
-//! A message is a frame with its [`Head`], and then its ids and its values as raw arrays, which
+//! A message is a frame with its [`Preamble`], and then its ids and its values as raw arrays, which
 //! go straight from and to the buffers that hold them.
 
 use std::io::{self, IoSlice};
 use std::time::Duration;
 
-use allhands_transports::tcp;
 use bytemuck::cast_slice;
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncWrite, AsyncWriteExt};
@@ -14,7 +13,7 @@ use tokio::io::{AsyncWrite, AsyncWriteExt};
 use super::arrays::{self, Source};
 use super::checkpoint::manifest::SavedTable;
 use super::declaration::Spec;
-use super::steps::{PushId, Verdict};
+use super::steps::{PushId, StepResult};
 use super::{Receipt, invalid};
 use crate::runtime::{Contact, Door, Service, frame};
 use crate::{Error, ErrorKind, Result};
@@ -41,17 +40,17 @@ pub(super) fn door(contact: &Contact) -> Door {
 }
 
 #[derive(Debug, Serialize, Deserialize)]
-pub(super) struct Head<T> {
+pub(super) struct Preamble<T> {
     pub message: T,
     pub ids: usize,
     pub values: usize,
 }
 
 /// A request, and how long the server may hold it before it says what it is waiting for.
-pub(super) type Asked<R = Request> = (R, Duration);
+pub(super) type Asked<R = Query> = (R, Duration);
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(super) enum Request {
+pub(super) enum Query {
     /// After the reply, the connection carries only heartbeats of one byte.
     Hello {
         session: u64,
@@ -61,10 +60,10 @@ pub(super) enum Request {
     Claim(Spec),
     /// Makes a slice, with any values given, unless it exists.
     Create(Spec),
-    /// `verdict` is the latest from the table's home.
+    /// `result` is the latest from the table's home.
     Table {
         name: String,
-        verdict: Option<Verdict>,
+        result: Option<StepResult>,
         action: Action,
     },
     Complete,
@@ -94,7 +93,7 @@ pub(super) enum Action {
         id: PushId,
         step: u64,
     },
-    /// Waits for a version, and gives the latest verdict.
+    /// Waits for a version, and gives the latest result.
     Await {
         at_least: u64,
     },
@@ -108,7 +107,7 @@ pub(super) enum Action {
 pub(super) struct Standing {
     pub table: String,
     pub version: u64,
-    pub verdict: Option<Verdict>,
+    pub result: Option<StepResult>,
 }
 
 /// What all servers of a job must have in common.
@@ -139,7 +138,7 @@ pub(super) enum Reply {
     },
     Version {
         version: u64,
-        verdict: Option<Verdict>,
+        result: Option<StepResult>,
     },
     Receipt(Receipt),
     /// Only the tables whose slices move in lockstep.
@@ -185,28 +184,20 @@ pub(super) async fn write(
     ids: &[u64],
     values: &[f32],
 ) -> io::Result<()> {
-    let head = frame::encode(&Head { message, ids: ids.len(), values: values.len() })?;
-    let values: &[u8] = cast_slice(values);
-    let (values, mut cold) =
-        values.split_at(if values.len() < tcp::COLD { values.len() } else { 0 });
-    let mut parts = &mut [&head, cast_slice(ids), values].map(IoSlice::new)[..];
+    let head = frame::encode(&Preamble { message, ids: ids.len(), values: values.len() })?;
+    let mut parts = &mut [&head, cast_slice(ids), cast_slice(values)].map(IoSlice::new)[..];
     while !parts.is_empty() {
         match stream.write_vectored(parts).await? {
             0 => return Err(io::ErrorKind::WriteZero.into()),
             count => IoSlice::advance_slices(&mut parts, count),
         }
     }
-    while !cold.is_empty() {
-        let front = tcp::warmed(cold);
-        stream.write_all(front).await?;
-        cold = &cold[front.len()..];
-    }
     Ok(())
 }
 
 /// A whole request.
-pub(super) struct Received {
-    pub request: Request,
+pub(super) struct WholeQuery {
+    pub request: Query,
     pub patience: Duration,
     pub ids: Vec<u64>,
     pub values: Vec<f32>,
@@ -217,11 +208,12 @@ pub(super) async fn read_request(
     stream: &mut impl Source,
     limit: usize,
     buffer: impl FnOnce(usize) -> Vec<f32>,
-) -> Result<Received> {
-    let Head::<Asked> { message: (request, patience), ids, values } = frame::read(stream).await?;
+) -> Result<WholeQuery> {
+    let Preamble::<Asked> { message: (request, patience), ids, values } =
+        frame::read(stream).await?;
     check_size(ids, values, limit)?;
     let (mut ids, mut values) = (vec![0; ids], buffer(values));
     arrays::read(stream, &mut ids).await?;
     arrays::read(stream, &mut values).await?;
-    Ok(Received { request, patience: patience.min(crate::types::settings::FOREVER), ids, values })
+    Ok(WholeQuery { request, patience: patience.min(crate::types::settings::FOREVER), ids, values })
 }

@@ -13,7 +13,7 @@ use std::path::{Path, PathBuf};
 
 use self::manifest::{SavedSlice, SavedTable};
 use super::storage::{Snapshot, Storage};
-use super::{invalid, layout};
+use super::{invalid, placement};
 use crate::{Error, ErrorKind, Result};
 
 const MANIFEST: &str = "manifest.json";
@@ -172,7 +172,7 @@ impl Folder {
                 continue;
             }
             let path = self.0.join(&slice.file);
-            let mine = |id| layout::owner(id, servers) == server;
+            let mine = |id| placement::owner(id, servers) == server;
             File::open(&path)
                 .and_then(|file| tensors::read(file, table, slice, storage, mine))
                 .map_err(|error| unreadable(&path, error))?;

@@ -10,11 +10,11 @@ use tokio::net::TcpStream;
 use tokio::sync::{RwLock, watch};
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
-use super::state::{Call, Pins, State};
+use super::state::{OpenQuery, Pins, State};
 use super::table::Values;
+use crate::parameter_server::attendance::Presence;
 use crate::parameter_server::checkpoint::Folder;
-use crate::parameter_server::roster::Presence;
-use crate::parameter_server::wire::{self, Reply, Request};
+use crate::parameter_server::wire::{self, Query, Reply};
 use crate::parameter_server::{on_disk, whereabouts};
 use crate::runtime::Visitors;
 use crate::types::settings::{FOREVER, Settings};
@@ -25,7 +25,7 @@ const GRACE: Duration = Duration::from_secs(1);
 const SECOND_LOOK: Duration = Duration::from_millis(100);
 const HEARTBEATS_IN_A_TIMEOUT: u32 = 5;
 
-type Stream = BufReader<TcpStream>;
+type Socket = BufReader<TcpStream>;
 
 pub(super) struct Host {
     state: Mutex<State>,
@@ -102,23 +102,23 @@ impl Host {
     /// Waits until all workers have completed, or none that has not can be expected back.
     pub async fn finished(&self) -> Result<()> {
         loop {
-            self.until(FOREVER, |state, _| state.roster.is_deserted().then_some(())).await;
+            self.until(FOREVER, |state, _| state.attendance.is_deserted().then_some(())).await;
             let news = self.until(self.settings.timeout, |state, _| {
-                if !state.roster.is_deserted() {
+                if !state.attendance.is_deserted() {
                     return Some(None);
                 }
-                let completed = state.roster.active().next().is_none();
+                let completed = state.attendance.active().next().is_none();
                 state.failure().map(Err).or(completed.then_some(Ok(()))).map(Some)
             });
             let outcome = match news.await {
                 Some(None) => continue,
                 Some(Some(outcome)) => outcome,
                 None => Err(self.with(|state, _| {
-                    let missing: Vec<_> = state.roster.active().collect();
+                    let missing: Vec<_> = state.attendance.active().collect();
                     let text = format!(
                         "{} did not complete, and none of them has been connected for {:.1?} \
                          (ALLHANDS_TIMEOUT)",
-                        state.roster.names(&missing),
+                        state.attendance.names(&missing),
                         self.settings.timeout
                     );
                     Error::new(ErrorKind::Timeout, text).blaming(missing)
@@ -129,7 +129,7 @@ impl Host {
         }
     }
 
-    async fn serve(&self, worker: usize, stream: &mut Stream) -> Result<()> {
+    async fn serve(&self, worker: usize, stream: &mut Socket) -> Result<()> {
         let (terms, pool) = self.with(|state, _| (state.terms.clone(), state.pool.clone()));
         let mut pins = Pins::new();
         while !stream.fill_buf().await?.is_empty() {
@@ -141,13 +141,13 @@ impl Host {
                 return Err(Error::new(ErrorKind::Setting, text));
             }
             let _farewell = match &received.request {
-                Request::Hello { session, whereabouts } => {
+                Query::Hello { session, whereabouts } => {
                     return self.attend(worker, *session, whereabouts, stream).await;
                 }
-                Request::Complete => Some(self.farewells.read().await),
+                Query::Complete => Some(self.farewells.read().await),
                 _ => None,
             };
-            let mut call = Call { worker, received, pushed: None };
+            let mut call = OpenQuery { worker, received, pushed: None };
             let answer = tokio::select! {
                 biased;
                 answer = self.answer(&mut call, &mut pins) => answer,
@@ -164,14 +164,14 @@ impl Host {
         Ok(())
     }
 
-    async fn answer(&self, call: &mut Call, pins: &mut Pins) -> Result<(Reply, Values)> {
+    async fn answer(&self, call: &mut OpenQuery, pins: &mut Pins) -> Result<(Reply, Values)> {
         let reply = match call.received.request {
-            Request::Write { ref name, attempt } => {
+            Query::Write { ref name, attempt } => {
                 let (folder, pins) = (self.folder(name)?, std::mem::take(pins));
                 let index = self.with(|state, _| state.index);
                 Reply::Written(on_disk(move || folder.write(attempt, index, pins)).await?)
             }
-            Request::Commit { ref name, attempt, ref mut tables } => {
+            Query::Commit { ref name, attempt, ref mut tables } => {
                 let (folder, tables) = (self.folder(name)?, std::mem::take(tables));
                 let turn = self.commit.clone();
                 on_disk(move || {
@@ -202,20 +202,20 @@ impl Host {
         worker: usize,
         session: u64,
         at: &str,
-        stream: &mut Stream,
+        stream: &mut Socket,
     ) -> Result<()> {
         // A restarted worker may come before its predecessor's grace has run out.
         let link = self.until(3 * GRACE, |state, _| {
-            state.roster.connect(worker, session, at).inspect(|_| state.changes += 1)
+            state.attendance.connect(worker, session, at).inspect(|_| state.changes += 1)
         });
         let Some(link) = link.await else {
-            let holder = self.with(|state, _| state.roster.names(&[worker]));
+            let holder = self.with(|state, _| state.attendance.names(&[worker]));
             let text = format!("{holder} is connected already: each worker needs its own number");
             return Err(Error::new(ErrorKind::Connect, text).blaming(vec![worker]));
         };
         let report = |presence| {
             self.with(|state, now| {
-                state.roster.report(worker, link, presence);
+                state.attendance.report(worker, link, presence);
                 state.advance(now);
             });
         };

@@ -6,15 +6,15 @@ use std::time::Duration;
 
 use super::pool::Pool;
 use super::table::{Table, Values};
+use crate::parameter_server::attendance::Attendance;
 use crate::parameter_server::checkpoint::Folder;
 use crate::parameter_server::checkpoint::manifest::SavedTable;
 use crate::parameter_server::declaration::{Initial, Pace, Spec};
-use crate::parameter_server::roster::Roster;
 use crate::parameter_server::rule::Rules;
-use crate::parameter_server::steps::{Admission, Steps, Ticket};
+use crate::parameter_server::steps::{Admission, Sequencer, Submission};
 use crate::parameter_server::storage::{Push, Snapshot, Storage};
-use crate::parameter_server::wire::{self, Action, Received, Reply, Request, Standing, Terms};
-use crate::parameter_server::{Outcome, invalid, layout};
+use crate::parameter_server::wire::{self, Action, Query, Reply, Standing, Terms, WholeQuery};
+use crate::parameter_server::{Outcome, invalid, placement};
 use crate::{Error, ErrorKind, Result};
 
 const MAX_TABLES: usize = 4096;
@@ -23,9 +23,9 @@ const MAX_TABLES: usize = 4096;
 pub(in crate::parameter_server) type Pins = Vec<(SavedTable, Snapshot)>;
 
 /// A request that is being answered.
-pub(in crate::parameter_server) struct Call {
+pub(in crate::parameter_server) struct OpenQuery {
     pub worker: usize,
-    pub received: Received,
+    pub received: WholeQuery,
     /// What became of its push, while it waits to pull.
     pub pushed: Option<Outcome>,
 }
@@ -35,7 +35,7 @@ pub(in crate::parameter_server) struct State {
     pub terms: Terms,
     max_rows: usize,
     rules: Rules,
-    pub roster: Roster,
+    pub attendance: Attendance,
     pub(super) tables: BTreeMap<String, Table>,
     /// On each table's home: its first declaration, and who made it.
     claims: BTreeMap<String, (Spec, Option<usize>)>,
@@ -50,7 +50,7 @@ impl State {
             index,
             max_rows,
             rules,
-            roster: Roster::new(terms.workers),
+            attendance: Attendance::new(terms.workers),
             tables: BTreeMap::new(),
             claims: BTreeMap::new(),
             pool: Arc::new(Pool::new(terms.max_request_bytes)),
@@ -78,7 +78,7 @@ impl State {
         if self.rules.find(&spec.update)?.state_per_value() != saved.state_per_value {
             return Err(invalid("its rule keeps another amount of state than when it was saved"));
         }
-        if layout::range_on(self.index, spec, servers).is_some() {
+        if placement::range_on(self.index, spec, servers).is_some() {
             let mut table = self.new_table(spec, saved.version(), None)?;
             folder.read(saved, &mut table.storage, self.index, servers)?;
             self.tables.insert(spec.name.clone(), table);
@@ -100,29 +100,29 @@ impl State {
         if self.tables.len().max(self.claims.len()) >= MAX_TABLES {
             return Err(invalid(format!("a server holds at most {MAX_TABLES} tables")));
         }
-        wire::check_size(0, layout::slices(spec, *servers)[0].range.len(), *max_request_bytes)
+        wire::check_size(0, placement::slices(spec, *servers)[0].range.len(), *max_request_bytes)
     }
 
     fn new_table(&self, spec: &Spec, version: u64, given: Option<Vec<f32>>) -> Result<Table> {
-        let range = layout::range_on(self.index, spec, self.terms.servers);
+        let range = placement::range_on(self.index, spec, self.terms.servers);
         let range = range.ok_or_else(|| invalid("no part of the table belongs here"))?;
         if given.as_ref().is_some_and(|given| given.len() != range.len()) {
             return Err(invalid("the first values do not fit the slice"));
         }
         let rule = self.rules.find(&spec.update)?;
-        let is_home = layout::home(&spec.name, self.terms.servers) == self.index;
+        let is_home = placement::home(&spec.name, self.terms.servers) == self.index;
         Ok(Table {
             spec: spec.clone(),
-            steps: Steps::new(&spec.name, spec.mode()?, version, is_home),
+            steps: Sequencer::new(&spec.name, spec.mode()?, version, is_home),
             storage: Storage::new(spec, range, rule.state_per_value(), self.max_rows, given),
             rule,
             torn: false,
         })
     }
 
-    /// Brings every table up to date with the time and the roster.
+    /// Brings every table up to date with the time and the attendance.
     pub fn advance(&mut self, now: Duration) {
-        self.tables.values_mut().for_each(|table| table.advance(now, &self.roster, &self.pool));
+        self.tables.values_mut().for_each(|table| table.advance(now, &self.attendance, &self.pool));
         self.changes += 1;
     }
 
@@ -142,27 +142,27 @@ impl State {
     pub fn answer(
         &mut self,
         now: Duration,
-        call: &mut Call,
+        call: &mut OpenQuery,
         pins: &mut Pins,
     ) -> Result<Option<(Reply, Values)>> {
-        let Call { worker, received: Received { request, ids, values, .. }, pushed } = call;
+        let OpenQuery { worker, received: WholeQuery { request, ids, values, .. }, pushed } = call;
         let reply = match request {
-            Request::Claim(spec) => Some(self.claim(*worker, spec)?),
-            Request::Create(spec) => self.create(now, spec, values)?,
-            Request::Pin(floors) => self.pin(now, floors, pins)?,
-            Request::Complete => {
-                self.roster.complete(*worker);
+            Query::Claim(spec) => Some(self.claim(*worker, spec)?),
+            Query::Create(spec) => self.create(now, spec, values)?,
+            Query::Pin(floors) => self.pin(now, floors, pins)?,
+            Query::Complete => {
+                self.attendance.complete(*worker);
                 self.advance(now);
                 Some(Reply::Done)
             }
-            Request::Table { name, verdict, action } => {
+            Query::Table { name, result, action } => {
                 return self.visit(now, name, |visit| {
-                    visit.table.steps.hear(verdict.as_ref())?;
+                    visit.table.steps.hear(result.as_ref())?;
                     visit.advance();
                     visit.act(*worker, *action, ids, values, pushed)
                 });
             }
-            Request::Hello { .. } | Request::Write { .. } | Request::Commit { .. } => {
+            Query::Hello { .. } | Query::Write { .. } | Query::Commit { .. } => {
                 return Err(invalid("the request is out of place"));
             }
         };
@@ -170,22 +170,22 @@ impl State {
     }
 
     /// Says what a request that ran out of time was waiting for.
-    pub fn overdue(&self, request: &Request, waited: Duration) -> Error {
+    pub fn overdue(&self, request: &Query, waited: Duration) -> Error {
         let table = match request {
-            Request::Table { name, .. } => self.tables.get(name),
-            Request::Pin(floors) => floors.iter().find_map(|floor| {
+            Query::Table { name, .. } => self.tables.get(name),
+            Query::Pin(floors) => floors.iter().find_map(|floor| {
                 self.tables.get(&floor.table).filter(|table| table.steps.version() < floor.version)
             }),
             _ => None,
         };
-        let awaited = table.map(|table| table.steps.awaited(&self.roster)).unwrap_or_default();
+        let awaited = table.map(|table| table.steps.awaited(&self.attendance)).unwrap_or_default();
         let mut text = format!("after {waited:.1?} (ALLHANDS_TIMEOUT), ");
         text += &match table {
             Some(table) => format!("the table is still at version {}", table.steps.version()),
             None => "the worker that first declared the table has not sent its values".into(),
         };
         if !awaited.is_empty() {
-            text += &format!(", waiting for {}", self.roster.names(&awaited));
+            text += &format!(", waiting for {}", self.attendance.names(&awaited));
         }
         Error::new(ErrorKind::Timeout, text).blaming(awaited)
     }
@@ -208,7 +208,7 @@ impl State {
     ) -> Result<Option<Reply>> {
         if !self.tables.contains_key(&spec.name) {
             self.check(spec)?;
-            let range = layout::range_on(self.index, spec, self.terms.servers);
+            let range = placement::range_on(self.index, spec, self.terms.servers);
             let needs_values =
                 spec.initial == Initial::Given && range.is_some_and(|it| !it.is_empty());
             if needs_values && given.is_empty() {
@@ -220,7 +220,7 @@ impl State {
         }
         let table = &self.tables[&spec.name];
         table.spec.check_shape(spec.shape)?;
-        Ok(Some(Reply::Version { version: table.steps.version(), verdict: None }))
+        Ok(Some(Reply::Version { version: table.steps.version(), result: None }))
     }
 
     fn pin(
@@ -233,8 +233,8 @@ impl State {
         for floor in floors {
             let reached = !self.tables.contains_key(&floor.table)
                 || self.visit(now, &floor.table, |visit| {
-                    visit.table.steps.hear(floor.verdict.as_ref())?;
-                    visit.table.steps.has_reached(floor.version, visit.roster)
+                    visit.table.steps.hear(floor.result.as_ref())?;
+                    visit.table.steps.has_reached(floor.version, visit.attendance)
                 })?;
             if !reached {
                 return Ok(None);
@@ -243,8 +243,8 @@ impl State {
         self.tables.values().try_for_each(Table::check_whole)?;
         pins.extend(self.tables.values().map(Table::pin));
         let standings = self.tables.values().filter(|table| table.spec.in_lockstep()).map(|it| {
-            let (table, verdict) = (it.spec.name.clone(), it.steps.latest().cloned());
-            Standing { table, version: it.steps.version(), verdict }
+            let (table, result) = (it.spec.name.clone(), it.steps.latest().cloned());
+            Standing { table, version: it.steps.version(), result }
         });
         Ok(Some(Reply::Pinned(standings.collect())))
     }
@@ -257,9 +257,9 @@ impl State {
         work: impl FnOnce(&mut Visit<'_>) -> Result<T>,
     ) -> Result<T> {
         let table = self.tables.get_mut(name).ok_or_else(|| invalid("there is no such table"))?;
-        let mark = |it: &Steps<_>| (it.version(), it.deadline(), it.failure().is_some());
+        let mark = |it: &Sequencer<_>| (it.version(), it.deadline(), it.failure().is_some());
         let (before, limit) = (mark(&table.steps), self.terms.max_request_bytes);
-        let mut visit = Visit { now, table, roster: &self.roster, pool: &self.pool, limit };
+        let mut visit = Visit { now, table, attendance: &self.attendance, pool: &self.pool, limit };
         let outcome = work(&mut visit);
         visit.advance();
         self.changes += u64::from(mark(&visit.table.steps) != before);
@@ -270,14 +270,14 @@ impl State {
 struct Visit<'a> {
     now: Duration,
     table: &'a mut Table,
-    roster: &'a Roster,
+    attendance: &'a Attendance,
     pool: &'a Pool,
     limit: usize,
 }
 
 impl Visit<'_> {
     fn advance(&mut self) {
-        self.table.advance(self.now, self.roster, self.pool);
+        self.table.advance(self.now, self.attendance, self.pool);
     }
 
     fn act(
@@ -290,19 +290,19 @@ impl Visit<'_> {
     ) -> Result<Option<(Reply, Values)>> {
         match action {
             Action::Arrive { id, step } => {
-                let receipt = self.table.steps.arrive(self.now, Ticket { worker, id, step })?;
+                let receipt = self.table.steps.arrive(self.now, Submission { worker, id, step })?;
                 Ok(receipt.map(|receipt| (Reply::Receipt(receipt), Values::NONE)))
             }
             Action::Await { at_least } => self.once_at(at_least, None, |steps| Reply::Version {
                 version: steps.version(),
-                verdict: steps.latest().cloned(),
+                result: steps.latest().cloned(),
             }),
             Action::Pull { at_least } => self.once_at(at_least, Some(ids), |steps| {
-                Reply::Version { version: steps.version(), verdict: None }
+                Reply::Version { version: steps.version(), result: None }
             }),
             Action::Push { id, step, weight, then_pull } => {
                 if pushed.is_none() {
-                    *pushed = self.push(Ticket { worker, id, step }, weight, ids, values)?;
+                    *pushed = self.push(Submission { worker, id, step }, weight, ids, values)?;
                 }
                 let Some(outcome) = *pushed else { return Ok(None) };
                 let waits = then_pull && self.table.spec.in_lockstep();
@@ -316,16 +316,16 @@ impl Visit<'_> {
 
     fn push(
         &mut self,
-        ticket: Ticket,
+        submission: Submission,
         weight: f32,
         ids: &[u64],
         values: &mut Vec<f32>,
     ) -> Result<Option<Outcome>> {
-        match self.table.steps.admit(ticket, self.roster)? {
+        match self.table.steps.admit(submission, self.attendance)? {
             Admission::Wait => Ok(None),
             Admission::Answer(outcome) => Ok(Some(outcome)),
             Admission::Take => {
-                self.table.take(self.now, ticket, weight, ids, values)?;
+                self.table.take(self.now, submission, weight, ids, values)?;
                 self.advance();
                 self.table.check_whole().map(|()| Some(Outcome::Counted))
             }
@@ -337,9 +337,9 @@ impl Visit<'_> {
         &mut self,
         version: u64,
         wanted: Option<&[u64]>,
-        reply: impl FnOnce(&Steps<Push>) -> Reply,
+        reply: impl FnOnce(&Sequencer<Push>) -> Reply,
     ) -> Result<Option<(Reply, Values)>> {
-        if !self.table.steps.has_reached(version, self.roster)? {
+        if !self.table.steps.has_reached(version, self.attendance)? {
             return Ok(None);
         }
         let values = wanted.map(|ids| self.table.read(ids, self.limit, self.pool)).transpose()?;

@@ -5,18 +5,18 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::pool::Pool;
+use crate::parameter_server::attendance::Attendance;
 use crate::parameter_server::checkpoint::manifest::{SavedSlice, SavedTable};
 use crate::parameter_server::declaration::Spec;
-use crate::parameter_server::roster::Roster;
 use crate::parameter_server::rule::Rule;
-use crate::parameter_server::steps::{Steps, Ticket};
+use crate::parameter_server::steps::{Sequencer, Submission};
 use crate::parameter_server::storage::{Push, Snapshot, Storage};
 use crate::parameter_server::{check_weight, invalid, wire};
 use crate::{Error, ErrorKind, Result};
 
 pub(super) struct Table {
     pub spec: Spec,
-    pub steps: Steps<Push>,
+    pub steps: Sequencer<Push>,
     pub storage: Storage,
     pub rule: Arc<dyn Rule>,
     /// A step stopped half way, so the values belong to no version.
@@ -42,8 +42,8 @@ impl Values {
 
 impl Table {
     /// Ends the step if it is time, and applies what has ended.
-    pub fn advance(&mut self, now: Duration, roster: &Roster, pool: &Pool) {
-        self.steps.advance(now, roster);
+    pub fn advance(&mut self, now: Duration, attendance: &Attendance, pool: &Pool) {
+        self.steps.advance(now, attendance);
         while let Some(mut pushes) = self.steps.next_due() {
             let step = || self.storage.step(&self.spec, &*self.rule, &mut pushes);
             if catch_unwind(AssertUnwindSafe(step)).is_err() {
@@ -62,7 +62,7 @@ impl Table {
     pub fn take(
         &mut self,
         now: Duration,
-        ticket: Ticket,
+        submission: Submission,
         weight: f32,
         ids: &[u64],
         values: &mut Vec<f32>,
@@ -79,7 +79,7 @@ impl Table {
             Storage::Dense(_) => Vec::new(),
             Storage::Sparse(rows) => rows.numbers(ids)?,
         };
-        self.steps.take(now, ticket, Push { weight, rows, values: std::mem::take(values) });
+        self.steps.take(now, submission, Push { weight, rows, values: std::mem::take(values) });
         Ok(())
     }
 

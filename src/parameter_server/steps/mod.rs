@@ -2,13 +2,13 @@
 //! inside a push: the caller passes the time in, and applies the steps that come out.
 //!
 //! A quorum table's round runs on its home alone. A worker first leaves its push with every slice,
-//! and only then arrives in the round. The round's [`Verdict`] reaches the other slices with the
+//! and only then arrives in the round. The round's [`StepResult`] reaches the other slices with the
 //! next request of any worker, so servers never talk to each other. Nobody can arrive in a round
-//! before every slice has heard the verdict of the one before, so only the latest is ever needed.
+//! before every slice has heard the result of the one before, so only the latest is ever needed.
 
-mod laps;
 #[cfg(test)]
 mod tests;
+mod timings;
 
 use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::sync::Arc;
@@ -16,9 +16,9 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use self::laps::Laps;
+use self::timings::PushTimings;
+use super::attendance::Attendance;
 use super::declaration::Mode;
-use super::roster::Roster;
 use super::{Outcome, Receipt, invalid};
 use crate::round::{Answer, Event, Round};
 use crate::stragglers::Report;
@@ -38,7 +38,7 @@ pub(super) struct PushId {
 
 /// Whose push this is, and the version that it was computed from.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Ticket {
+pub(super) struct Submission {
     pub worker: usize,
     pub id: PushId,
     pub step: u64,
@@ -46,7 +46,7 @@ pub(super) struct Ticket {
 
 /// How a step ended.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub(super) struct Verdict {
+pub(super) struct StepResult {
     pub step: u64,
     /// In worker order. Empty if there were too few.
     pub counted: Vec<(usize, PushId)>,
@@ -54,7 +54,7 @@ pub(super) struct Verdict {
 
 #[derive(Debug, PartialEq)]
 pub(super) enum Admission {
-    /// Hand the push to [`Steps::take`].
+    /// Hand the push to [`Sequencer::take`].
     Take,
     /// It is for the step after this one. Ask again later.
     Wait,
@@ -62,25 +62,25 @@ pub(super) enum Admission {
     Answer(Outcome),
 }
 
-pub(super) struct Steps<P> {
+pub(super) struct Sequencer<P> {
     mode: Mode,
     version: u64,
     /// The pushes for the step `version`.
     held: BTreeMap<(usize, PushId), P>,
     /// Steps that have ended, for the caller to apply.
     due: VecDeque<Vec<P>>,
-    latest: Option<Arc<Verdict>>,
+    latest: Option<Arc<StepResult>>,
     /// Each worker's last push through each of its handles, the most recent first.
     taken: HashMap<usize, VecDeque<PushId>>,
     /// On a quorum table's home.
     round: Option<Round<()>>,
-    /// Each worker's last admission to a round, and that round's verdict once there is one.
-    entries: HashMap<usize, (PushId, Option<Arc<Verdict>>)>,
+    /// Each worker's last admission to a round, and that round's result once there is one.
+    entries: HashMap<usize, (PushId, Option<Arc<StepResult>>)>,
     failure: Option<Error>,
-    laps: Laps,
+    timings: PushTimings,
 }
 
-impl<P> Steps<P> {
+impl<P> Sequencer<P> {
     pub fn new(name: &str, mode: Mode, version: u64, is_home: bool) -> Self {
         let round = match mode {
             Mode::Quorum(quorum) if is_home => Some(Round::starting_at(name, quorum, version)),
@@ -96,7 +96,7 @@ impl<P> Steps<P> {
             round,
             entries: HashMap::new(),
             failure: None,
-            laps: Laps::new(name),
+            timings: PushTimings::new(name),
         }
     }
 
@@ -104,7 +104,7 @@ impl<P> Steps<P> {
         self.version
     }
 
-    pub fn latest(&self) -> Option<&Verdict> {
+    pub fn latest(&self) -> Option<&StepResult> {
         self.latest.as_deref()
     }
 
@@ -118,7 +118,7 @@ impl<P> Steps<P> {
     }
 
     pub fn stragglers(&self, now: Duration) -> Report {
-        self.laps.report(now)
+        self.timings.report(now)
     }
 
     /// The pushes of the oldest step not yet applied, in worker order.
@@ -138,12 +138,12 @@ impl<P> Steps<P> {
     }
 
     /// Whether the slice has got to `version`. It is an error if it never can.
-    pub fn has_reached(&self, version: u64, roster: &Roster) -> Result<bool> {
+    pub fn has_reached(&self, version: u64, attendance: &Attendance) -> Result<bool> {
         if self.version >= version {
             return Ok(true);
         }
         self.check()?;
-        if roster.active().next().is_none() && self.deadline().is_none() {
+        if attendance.active().next().is_none() && self.deadline().is_none() {
             let now = self.version;
             return Err(invalid(format!("all workers have completed, at version {now}")));
         }
@@ -151,9 +151,9 @@ impl<P> Steps<P> {
     }
 
     /// The workers whose push a synchronous step still needs.
-    pub fn awaited(&self, roster: &Roster) -> Vec<usize> {
+    pub fn awaited(&self, attendance: &Attendance) -> Vec<usize> {
         let awaited = |worker: &usize| self.mode == Mode::Synchronous && self.held_of(*worker) == 0;
-        roster.active().filter(awaited).collect()
+        attendance.active().filter(awaited).collect()
     }
 
     fn held_of(&self, worker: usize) -> usize {
@@ -162,13 +162,17 @@ impl<P> Steps<P> {
     }
 
     /// Judges a push, and changes nothing.
-    pub fn admit(&self, Ticket { worker, id, step }: Ticket, roster: &Roster) -> Result<Admission> {
+    pub fn admit(
+        &self,
+        Submission { worker, id, step }: Submission,
+        attendance: &Attendance,
+    ) -> Result<Admission> {
         self.check()?;
         let mut taken = self.taken.get(&worker).into_iter().flatten();
         if taken.any(|last| last.handle == id.handle && last.number >= id.number) {
             return Ok(Admission::Answer(Outcome::Counted));
         }
-        if roster.has_completed(worker) {
+        if attendance.has_completed(worker) {
             return Err(invalid(format!("worker {worker} has completed, and may not push")));
         }
         let (version, held) = (self.version, self.held_of(worker));
@@ -194,28 +198,28 @@ impl<P> Steps<P> {
     }
 
     /// Takes a push that was just admitted.
-    pub fn take(&mut self, now: Duration, Ticket { worker, id, .. }: Ticket, push: P) {
+    pub fn take(&mut self, now: Duration, Submission { worker, id, .. }: Submission, push: P) {
         let taken = self.taken.entry(worker).or_default();
         taken.retain(|last| last.handle != id.handle);
         taken.push_front(id);
         taken.truncate(REMEMBERED_HANDLES);
         match self.mode {
             Mode::Asynchronous { .. } => {
-                self.laps.pushed_freely(now, worker);
+                self.timings.pushed_freely(now, worker);
                 self.due.push_back(vec![push]);
                 self.version += 1;
                 return;
             }
-            Mode::Synchronous => self.laps.pushed_for(now, worker, self.version),
+            Mode::Synchronous => self.timings.pushed_for(now, worker, self.version),
             Mode::Quorum(_) => {}
         }
         self.held.insert((worker, id), push);
     }
 
     /// Enters a push that every slice holds into the round. Gives `None` until the round ends;
-    /// ask again with the same ticket.
-    pub fn arrive(&mut self, now: Duration, ticket: Ticket) -> Result<Option<Receipt>> {
-        let Ticket { worker, id, step } = ticket;
+    /// ask again with the same submission.
+    pub fn arrive(&mut self, now: Duration, submission: Submission) -> Result<Option<Receipt>> {
+        let Submission { worker, id, step } = submission;
         self.check()?;
         if self.entries.get(&worker).is_none_or(|(entered, _)| *entered != id) {
             if step > self.version {
@@ -235,21 +239,21 @@ impl<P> Steps<P> {
                 Some(Answer::Duplicate) => return Ok(Some(self.receipt(Outcome::Duplicate, step))),
                 Some(_) => Some(self.receipt(Outcome::TooLate, step)),
             };
-            self.laps.pushed_for(now, worker, step);
+            self.timings.pushed_for(now, worker, step);
             if refusal.is_some() {
                 return Ok(refusal);
             }
         }
-        Ok(self.entries[&worker].1.as_deref().map(|verdict| {
-            let counted = verdict.workers();
+        Ok(self.entries[&worker].1.as_deref().map(|result| {
+            let counted = result.workers();
             let outcome = if counted.is_empty() { Outcome::TooFew } else { Outcome::Counted };
             Receipt { outcome, version: self.version, counted }
         }))
     }
 
     pub fn receipt(&self, outcome: Outcome, step: u64) -> Receipt {
-        let verdict = self.latest().filter(|verdict| verdict.step == step);
-        let counted = verdict.map(Verdict::workers).unwrap_or_default();
+        let result = self.latest().filter(|result| result.step == step);
+        let counted = result.map(StepResult::workers).unwrap_or_default();
         Receipt { outcome, version: self.version, counted }
     }
 
@@ -263,8 +267,8 @@ impl<P> Steps<P> {
         };
         let present = present.into_iter().map(|worker| worker as usize);
         let counted = present.clone().filter(|_| closed).map(|it| (it, self.entries[&it].0));
-        let verdict = Verdict { step, counted: counted.collect() };
-        self.end_step(verdict)?;
+        let result = StepResult { step, counted: counted.collect() };
+        self.end_step(result)?;
         for worker in present {
             self.entries.entry(worker).and_modify(|entry| entry.1.clone_from(&self.latest));
         }
@@ -272,53 +276,53 @@ impl<P> Steps<P> {
     }
 
     /// Learns how a round ended on the table's home. Old news is ignored.
-    pub fn hear(&mut self, verdict: Option<&Verdict>) -> Result<()> {
+    pub fn hear(&mut self, result: Option<&StepResult>) -> Result<()> {
         let follows = matches!(self.mode, Mode::Quorum(_)) && self.round.is_none();
-        match verdict {
-            Some(verdict) if follows && verdict.step >= self.version => {
+        match result {
+            Some(result) if follows && result.step >= self.version => {
                 self.check()?;
-                self.end_step(verdict.clone())
+                self.end_step(result.clone())
             }
             _ => Ok(()),
         }
     }
 
-    fn end_step(&mut self, verdict: Verdict) -> Result<()> {
+    fn end_step(&mut self, result: StepResult) -> Result<()> {
         let mut held = std::mem::take(&mut self.held);
-        let pushes: Option<Vec<P>> = verdict.counted.iter().map(|key| held.remove(key)).collect();
-        let Some(pushes) = pushes.filter(|_| verdict.step == self.version) else {
-            let text = format!("round {} counted a push that this slice lacks", verdict.step);
+        let pushes: Option<Vec<P>> = result.counted.iter().map(|key| held.remove(key)).collect();
+        let Some(pushes) = pushes.filter(|_| result.step == self.version) else {
+            let text = format!("round {} counted a push that this slice lacks", result.step);
             self.fail(Error::new(ErrorKind::Corrupt, text));
             return self.check();
         };
         self.due.extend((!pushes.is_empty()).then_some(pushes));
-        self.latest = Some(Arc::new(verdict));
+        self.latest = Some(Arc::new(result));
         self.version += 1;
         Ok(())
     }
 
     /// Ends or fails the step, if the time, the pushes or the workers now call for it.
-    pub fn advance(&mut self, now: Duration, roster: &Roster) {
+    pub fn advance(&mut self, now: Duration, attendance: &Attendance) {
         // An error below is kept as the failure.
         if let Some(event) = self.round.as_mut().and_then(|round| round.expire(now)) {
             let _ = self.follow(event);
         }
         if self.mode != Mode::Synchronous {
-            return self.laps.end_if_all_came(roster);
+            return self.timings.end_if_all_came(attendance);
         }
-        if !self.held.is_empty() && self.awaited(roster).is_empty() {
+        if !self.held.is_empty() && self.awaited(attendance).is_empty() {
             let counted = self.held.keys().copied().collect();
-            let _ = self.end_step(Verdict { step: self.version, counted });
-            self.laps.end();
+            let _ = self.end_step(StepResult { step: self.version, counted });
+            self.timings.end();
         }
         // Its push may have reached some slices and not others, so going on without it is unsafe.
-        if let Some(loss) = roster.loss(&self.awaited(roster)) {
+        if let Some(loss) = attendance.loss(&self.awaited(attendance)) {
             self.fail(loss.during(format_args!("step {} cannot end", self.version)));
         }
     }
 }
 
-impl Verdict {
+impl StepResult {
     fn workers(&self) -> Vec<usize> {
         self.counted.iter().map(|(worker, _)| *worker).collect()
     }

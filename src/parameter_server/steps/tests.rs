@@ -1,4 +1,4 @@
-use super::super::roster::Presence;
+use super::super::attendance::Presence;
 use super::*;
 use crate::round::Quorum;
 
@@ -6,13 +6,13 @@ const MS: Duration = Duration::from_millis(1);
 
 /// A slice whose pushes are their workers' numbers.
 struct Slice {
-    steps: Steps<usize>,
-    roster: Roster,
+    steps: Sequencer<usize>,
+    attendance: Attendance,
     applied: Vec<Vec<usize>>,
 }
 
-fn ticket(worker: usize, step: u64) -> Ticket {
-    Ticket { worker, id: PushId { handle: 1, number: step + 1 }, step }
+fn submission(worker: usize, step: u64) -> Submission {
+    Submission { worker, id: PushId { handle: 1, number: step + 1 }, step }
 }
 
 fn quorum(threshold: usize, minimum: usize) -> Mode {
@@ -21,28 +21,28 @@ fn quorum(threshold: usize, minimum: usize) -> Mode {
 
 impl Slice {
     fn new(mode: Mode, workers: usize, is_home: bool) -> Self {
-        let mut roster = Roster::new(workers);
-        (0..workers).for_each(|worker| assert_eq!(roster.connect(worker, 0, "here"), Some(1)));
-        Self { steps: Steps::new("t", mode, 0, is_home), roster, applied: Vec::new() }
+        let mut attendance = Attendance::new(workers);
+        (0..workers).for_each(|worker| assert_eq!(attendance.connect(worker, 0, "here"), Some(1)));
+        Self { steps: Sequencer::new("t", mode, 0, is_home), attendance, applied: Vec::new() }
     }
 
     fn advance(&mut self, now: Duration) {
-        self.steps.advance(now, &self.roster);
+        self.steps.advance(now, &self.attendance);
         self.applied.extend(std::iter::from_fn(|| self.steps.next_due()));
     }
 
-    fn push(&mut self, now: Duration, ticket: Ticket) -> Result<Admission> {
-        let admission = self.steps.admit(ticket, &self.roster)?;
+    fn push(&mut self, now: Duration, submission: Submission) -> Result<Admission> {
+        let admission = self.steps.admit(submission, &self.attendance)?;
         if admission == Admission::Take {
-            self.steps.take(now, ticket, ticket.worker);
+            self.steps.take(now, submission, submission.worker);
         }
         self.advance(now);
         Ok(admission)
     }
 
-    fn enter(&mut self, now: Duration, ticket: Ticket) -> Option<Receipt> {
-        self.push(now, ticket).unwrap();
-        let receipt = self.steps.arrive(now, ticket).unwrap();
+    fn enter(&mut self, now: Duration, submission: Submission) -> Option<Receipt> {
+        self.push(now, submission).unwrap();
+        let receipt = self.steps.arrive(now, submission).unwrap();
         self.advance(now);
         receipt
     }
@@ -56,15 +56,15 @@ fn synchronous_steps_take_each_active_worker_once_in_order_however_pushes_come_a
         let lengths: Vec<u64> = (0..workers).map(|_| random.u64(..6)).collect();
         let (mut slice, mut next) =
             (Slice::new(Mode::Synchronous, workers, true), vec![0; workers]);
-        while slice.roster.active().next().is_some() {
+        while slice.attendance.active().next().is_some() {
             let worker = random.usize(..workers);
             if next[worker] > 0 && random.bool() {
-                let retry = slice.push(MS, ticket(worker, random.u64(..next[worker])));
+                let retry = slice.push(MS, submission(worker, random.u64(..next[worker])));
                 assert_eq!(retry.unwrap(), Admission::Answer(Outcome::Counted));
             } else if next[worker] == lengths[worker] {
-                slice.roster.complete(worker);
+                slice.attendance.complete(worker);
                 slice.advance(MS);
-            } else if slice.push(MS, ticket(worker, next[worker])).unwrap() == Admission::Take {
+            } else if slice.push(MS, submission(worker, next[worker])).unwrap() == Admission::Take {
                 next[worker] += 1;
             }
         }
@@ -78,21 +78,21 @@ fn synchronous_steps_take_each_active_worker_once_in_order_however_pushes_come_a
 #[test]
 fn a_vanished_worker_fails_the_first_step_that_lacks_its_push() {
     let mut slice = Slice::new(Mode::Synchronous, 2, true);
-    slice.push(MS, ticket(1, 0)).unwrap();
-    slice.roster.report(1, 1, Presence::Frozen);
-    slice.push(MS, ticket(0, 0)).unwrap();
-    assert!(slice.steps.has_reached(1, &slice.roster).unwrap());
-    let error = slice.steps.has_reached(2, &slice.roster).unwrap_err();
+    slice.push(MS, submission(1, 0)).unwrap();
+    slice.attendance.report(1, 1, Presence::Frozen);
+    slice.push(MS, submission(0, 0)).unwrap();
+    assert!(slice.steps.has_reached(1, &slice.attendance).unwrap());
+    let error = slice.steps.has_reached(2, &slice.attendance).unwrap_err();
     assert_eq!((error.kind(), error.culprits()), (ErrorKind::Frozen, &[1][..]));
 }
 
 #[test]
 fn news_of_a_replaced_link_does_not_fail_a_step() {
     let mut slice = Slice::new(Mode::Synchronous, 1, true);
-    slice.roster.report(0, 1, Presence::Lapsed);
-    assert_eq!(slice.roster.connect(0, 99, "another process"), None);
-    assert_eq!(slice.roster.connect(0, 0, "here"), Some(2));
-    slice.roster.report(0, 1, Presence::Exited);
+    slice.attendance.report(0, 1, Presence::Lapsed);
+    assert_eq!(slice.attendance.connect(0, 99, "another process"), None);
+    assert_eq!(slice.attendance.connect(0, 0, "here"), Some(2));
+    slice.attendance.report(0, 1, Presence::Exited);
     slice.advance(MS);
     assert!(slice.steps.failure().is_none());
 }
@@ -103,13 +103,13 @@ fn a_round_ends_at_its_deadline_and_not_before() {
         [(2, Outcome::Counted, vec![0, 2]), (3, Outcome::TooFew, vec![])]
     {
         let mut home = Slice::new(quorum(3, minimum), 4, true);
-        assert_eq!(home.enter(500 * MS, ticket(2, 0)), None);
-        assert_eq!(home.enter(599 * MS, ticket(0, 0)), None);
+        assert_eq!(home.enter(500 * MS, submission(2, 0)), None);
+        assert_eq!(home.enter(599 * MS, submission(0, 0)), None);
         assert_eq!(home.steps.deadline(), Some(600 * MS));
         home.advance(600 * MS);
         let receipt = Receipt { outcome, version: 1, counted };
-        assert_eq!(home.enter(601 * MS, ticket(2, 0)).unwrap(), receipt);
-        let late = home.enter(601 * MS, ticket(1, 0)).unwrap();
+        assert_eq!(home.enter(601 * MS, submission(2, 0)).unwrap(), receipt);
+        let late = home.enter(601 * MS, submission(1, 0)).unwrap();
         assert_eq!(late, Receipt { outcome: Outcome::TooLate, ..receipt });
         assert_eq!(home.applied.concat(), late.counted);
     }
@@ -120,8 +120,8 @@ fn slices_of_a_quorum_table_apply_the_same_pushes_though_workers_stop_half_way()
     #[derive(Clone)]
     enum Next {
         AskHome,
-        Leave(Ticket, Option<Verdict>),
-        Arrive(Ticket),
+        Leave(Submission, Option<StepResult>),
+        Arrive(Submission),
     }
     for seed in 0..100 {
         let mut random = fastrand::Rng::with_seed(seed);
@@ -136,18 +136,18 @@ fn slices_of_a_quorum_table_apply_the_same_pushes_though_workers_stop_half_way()
                 _ if random.u8(..8) == 0 => Next::AskHome,
                 Next::AskHome => {
                     let (id, step) = (PushId { handle: 1, number }, home.steps.version());
-                    let ticket = Ticket { worker, id, step };
-                    home.push(now, ticket).unwrap();
-                    Next::Leave(ticket, home.steps.latest().cloned())
+                    let submission = Submission { worker, id, step };
+                    home.push(now, submission).unwrap();
+                    Next::Leave(submission, home.steps.latest().cloned())
                 }
-                Next::Leave(ticket, verdict) => {
-                    other.steps.hear(verdict.as_ref()).unwrap();
-                    other.push(now, ticket).unwrap();
-                    Next::Arrive(ticket)
+                Next::Leave(submission, result) => {
+                    other.steps.hear(result.as_ref()).unwrap();
+                    other.push(now, submission).unwrap();
+                    Next::Arrive(submission)
                 }
-                Next::Arrive(ticket) => match home.steps.arrive(now, ticket).unwrap() {
+                Next::Arrive(submission) => match home.steps.arrive(now, submission).unwrap() {
                     Some(_) => Next::AskHome,
-                    None => Next::Arrive(ticket),
+                    None => Next::Arrive(submission),
                 },
             };
         }
@@ -176,8 +176,8 @@ fn the_slow_worker_is_named_in_every_mode_and_an_even_job_names_nobody() {
             pushes.sort_unstable();
             for (at, worker, step) in pushes {
                 match mode {
-                    Mode::Quorum(_) => drop(slice.enter(at, ticket(worker, step))),
-                    _ => drop(slice.push(at, ticket(worker, step)).unwrap()),
+                    Mode::Quorum(_) => drop(slice.enter(at, submission(worker, step))),
+                    _ => drop(slice.push(at, submission(worker, step)).unwrap()),
                 }
             }
             assert_eq!(slice.steps.stragglers(4000 * MS).slowest(), slowest, "{mode:?}");

@@ -7,7 +7,7 @@ use bytemuck::{cast_slice, cast_slice_mut};
 use crate::Result;
 use crate::parameter_server::declaration::Initial;
 use crate::parameter_server::invalid;
-use crate::parameter_server::layout::mix;
+use crate::parameter_server::placement::mix;
 
 /// About a mebibyte: what a write must copy while a checkpoint shares the arena.
 const CHUNK_WORDS: usize = 1 << 18;

@@ -6,10 +6,10 @@ use std::time::Instant;
 use futures_util::future::try_join_all;
 
 use super::Worker;
-use super::link::{Link, Stream};
+use super::client::{Client, Socket};
 use crate::parameter_server::checkpoint::check_name;
 use crate::parameter_server::checkpoint::manifest::SavedTable;
-use crate::parameter_server::wire::{self, Reply, Request, Standing};
+use crate::parameter_server::wire::{self, Query, Reply, Standing};
 use crate::{Result, runtime};
 
 /// What a checkpoint holds.
@@ -44,13 +44,13 @@ impl Worker {
 
     async fn save(&self, name: String) -> Result<Checkpoint> {
         check_name(&name)?;
-        let (links, attempt) = (self.links().await?, u64::from_le_bytes(runtime::random()?));
-        let mut streams = try_join_all(links.iter().map(Link::open)).await?;
-        self.pin(links, &mut streams).await?;
+        let (clients, attempt) = (self.clients().await?, u64::from_le_bytes(runtime::random()?));
+        let mut streams = try_join_all(clients.iter().map(Client::open)).await?;
+        self.pin(clients, &mut streams).await?;
 
         let mut tables = BTreeMap::<String, SavedTable>::new();
-        let write = Request::Write { name: name.clone(), attempt };
-        for reply in ask_all(links, &mut streams, &write).await? {
+        let write = Query::Write { name: name.clone(), attempt };
+        for reply in ask_all(clients, &mut streams, &write).await? {
             let Reply::Written(parts) = reply else { return Err(wire::unexpected_reply()) };
             for mut part in parts {
                 let slices = std::mem::take(&mut part.slices);
@@ -60,21 +60,21 @@ impl Worker {
             }
         }
         // A table that lacks a slice is still being declared, so nobody has used it.
-        tables.retain(|_, table| table.is_whole(links.len()));
+        tables.retain(|_, table| table.is_whole(clients.len()));
 
         let versions = tables.iter().map(|(name, table)| (name.clone(), table.version())).collect();
-        let commit = Request::Commit { name, attempt, tables: tables.into_values().collect() };
-        links[0].call_on(&mut streams[0], &commit).await?;
+        let commit = Query::Commit { name, attempt, tables: tables.into_values().collect() };
+        clients[0].call_on(&mut streams[0], &commit).await?;
         Ok(Checkpoint(versions))
     }
 
     /// Has the servers take snapshots until they agree on the version of each table that must.
     /// A snapshot copies nothing, so this is quick even while steps go on.
-    async fn pin(&self, links: &[Link], streams: &mut [Stream]) -> Result<()> {
+    async fn pin(&self, clients: &[Client], streams: &mut [Socket]) -> Result<()> {
         let (began, mut floors) = (Instant::now(), Vec::new());
         loop {
             let (mut newest, mut agreed) = (BTreeMap::<String, Standing>::new(), true);
-            for reply in ask_all(links, streams, &Request::Pin(floors)).await? {
+            for reply in ask_all(clients, streams, &Query::Pin(floors)).await? {
                 let Reply::Pinned(standings) = reply else { return Err(wire::unexpected_reply()) };
                 for standing in standings {
                     let best = newest.entry(standing.table.clone()).or_insert(standing.clone());
@@ -93,7 +93,11 @@ impl Worker {
     }
 }
 
-async fn ask_all(links: &[Link], streams: &mut [Stream], request: &Request) -> Result<Vec<Reply>> {
-    let calls = links.iter().zip(streams).map(|(link, stream)| link.call_on(stream, request));
+async fn ask_all(
+    clients: &[Client],
+    streams: &mut [Socket],
+    request: &Query,
+) -> Result<Vec<Reply>> {
+    let calls = clients.iter().zip(streams).map(|(client, stream)| client.call_on(stream, request));
     try_join_all(calls.collect::<Vec<_>>()).await
 }

@@ -8,11 +8,11 @@ use std::time::Instant;
 use futures_util::future::try_join_all;
 
 use super::Worker;
-use super::link::{Arrays, Link};
+use super::client::{Arrays, Client};
 use crate::parameter_server::declaration::{Initial, Shape, Spec};
-use crate::parameter_server::layout::{self, Slice};
-use crate::parameter_server::steps::{PushId, Verdict};
-use crate::parameter_server::wire::{self, Action, Reply, Request};
+use crate::parameter_server::placement::{self, Slice};
+use crate::parameter_server::steps::{PushId, StepResult};
+use crate::parameter_server::wire::{self, Action, Query, Reply};
 use crate::parameter_server::{Outcome, Receipt, check_weight, invalid};
 use crate::{Error, ErrorKind, Result, runtime};
 
@@ -44,9 +44,9 @@ impl Handle {
     pub async fn declare(worker: &Worker, spec: Spec, values: Option<&[f32]>) -> Result<Self> {
         let declare = async {
             spec.check()?;
-            let links = worker.links().await?;
-            let home = &links[layout::home(&spec.name, links.len())];
-            let claim = home.call(&Request::Claim(spec.clone()), Arrays::default()).await?;
+            let clients = worker.clients().await?;
+            let home = &clients[placement::home(&spec.name, clients.len())];
+            let claim = home.call(&Query::Claim(spec.clone()), Arrays::default()).await?;
             let Reply::Claimed { spec: first, yours } = claim else {
                 return Err(wire::unexpected_reply());
             };
@@ -56,10 +56,10 @@ impl Handle {
             }
             let values = values.filter(|_| yours && first.initial == Initial::Given);
             let (slices, create) =
-                (layout::slices(&first, links.len()), Request::Create(first.clone()));
+                (placement::slices(&first, clients.len()), Query::Create(first.clone()));
             let replies = try_join_all(slices.iter().map(|slice| {
                 let values = values.map_or(&[][..], |values| &values[slice.range.clone()]);
-                links[slice.server].call(&create, Arrays { values, ..Arrays::default() })
+                clients[slice.server].call(&create, Arrays { values, ..Arrays::default() })
             }));
             let declared_at = versions(replies.await?)?.0;
             let last_push = PushId { handle: u64::from_le_bytes(runtime::random()?), number: 0 };
@@ -83,8 +83,8 @@ impl Handle {
             check_weight(weight)?;
             output.iter().try_for_each(|output| table.check_length("output", ids, output))?;
             table.check_length("gradient", ids, gradient)?;
-            let links = table.worker.links().await?;
-            let parts = table.parts(links, ids, gradient)?;
+            let clients = table.worker.clients().await?;
+            let parts = table.parts(clients, ids, gradient)?;
             if self.unanswered.replace(step) != Some(step) {
                 self.last_push.number += 1;
             }
@@ -92,13 +92,13 @@ impl Handle {
             let push = Action::Push { id, step, weight, then_pull };
             let receipt = match output {
                 output if table.spec.has_rounds() => {
-                    let mut receipt = table.enter_round(links, id, step, push, &parts).await?;
+                    let mut receipt = table.enter_round(clients, id, step, push, &parts).await?;
                     if let Some(output) = output {
                         receipt.version = table.try_pull(step + 1, ids, output).await?;
                     }
                     receipt
                 }
-                output => worst(table.ask(links, None, push, &parts, output).await?)?,
+                output => worst(table.ask(clients, None, push, &parts, output).await?)?,
             };
             self.unanswered = None;
             Ok(receipt)
@@ -140,8 +140,8 @@ impl Remote {
     /// Pulls into a new buffer.
     pub async fn fetch(&self, at_least: u64, ids: &[u64]) -> Result<super::Pulled> {
         // Past the servers' limits, the buffer might not even fit the memory.
-        let links = self.worker.links().await?;
-        let limit = links[0].terms.max_request_bytes * links.len();
+        let clients = self.worker.clients().await?;
+        let limit = clients[0].terms.max_request_bytes * clients.len();
         wire::check_size(0, self.length(ids), limit).map_err(failed("pull from", &self.spec))?;
         let mut values = vec![0.0; self.length(ids)];
         Ok(super::Pulled { version: self.pull(at_least, ids, &mut values).await?, values })
@@ -149,16 +149,16 @@ impl Remote {
 
     async fn try_pull(&self, mut at_least: u64, ids: &[u64], output: &mut [f32]) -> Result<u64> {
         self.check_length("output", ids, output)?;
-        let (links, began) = (self.worker.links().await?, Instant::now());
-        let parts = self.parts(links, ids, &[])?;
+        let (clients, began) = (self.worker.clients().await?, Instant::now());
+        let parts = self.parts(clients, ids, &[])?;
         let scattered = !self.is_dense() && parts.len() > 1;
         let mut gathered = vec![0.0; if scattered { output.len() } else { 0 }];
         loop {
             let target = if scattered { &mut gathered[..] } else { &mut *output };
-            let verdict = self.news(links, at_least).await?.1;
+            let result = self.news(clients, at_least).await?.1;
             let pull = Action::Pull { at_least };
             let (oldest, newest) =
-                versions(self.ask(links, verdict, pull, &parts, Some(target)).await?)?;
+                versions(self.ask(clients, result, pull, &parts, Some(target)).await?)?;
             if oldest == newest || !self.spec.in_lockstep() {
                 if scattered {
                     self.reorder(ids, &parts, &gathered, output);
@@ -174,52 +174,52 @@ impl Remote {
     /// Leaves `push` with every slice, and only then arrives in the round.
     async fn enter_round(
         &self,
-        links: &[Link],
+        clients: &[Client],
         id: PushId,
         step: u64,
         push: Action,
         parts: &[Part<'_>],
     ) -> Result<Receipt> {
-        let (version, verdict) = self.news(links, 0).await?;
+        let (version, result) = self.news(clients, 0).await?;
         if version <= step {
-            let left = worst(self.ask(links, verdict, push, parts, None).await?)?;
+            let left = worst(self.ask(clients, result, push, parts, None).await?)?;
             if left.outcome == Outcome::Duplicate {
                 return Ok(left);
             }
         }
-        worst(vec![self.ask_home(links, Action::Arrive { id, step }).await?])
+        worst(vec![self.ask_home(clients, Action::Arrive { id, step }).await?])
     }
 
-    /// The version and the verdict that a quorum table's other slices must hear of.
-    async fn news(&self, links: &[Link], at_least: u64) -> Result<(u64, Option<Verdict>)> {
+    /// The version and the result that a quorum table's other slices must hear of.
+    async fn news(&self, clients: &[Client], at_least: u64) -> Result<(u64, Option<StepResult>)> {
         if !self.spec.has_rounds() || self.slices.len() == 1 {
             return Ok((0, None));
         }
-        match self.ask_home(links, Action::Await { at_least }).await? {
-            Reply::Version { version, verdict } => Ok((version, verdict)),
+        match self.ask_home(clients, Action::Await { at_least }).await? {
+            Reply::Version { version, result } => Ok((version, result)),
             _ => Err(wire::unexpected_reply()),
         }
     }
 
-    fn request(&self, verdict: Option<Verdict>, action: Action) -> Request {
-        Request::Table { name: self.spec.name.clone(), verdict, action }
+    fn request(&self, result: Option<StepResult>, action: Action) -> Query {
+        Query::Table { name: self.spec.name.clone(), result, action }
     }
 
-    async fn ask_home(&self, links: &[Link], action: Action) -> Result<Reply> {
-        links[self.slices[0].server].call(&self.request(None, action), Arrays::default()).await
+    async fn ask_home(&self, clients: &[Client], action: Action) -> Result<Reply> {
+        clients[self.slices[0].server].call(&self.request(None, action), Arrays::default()).await
     }
 
     /// Which slice holds a row.
     fn slice_of(&self, id: u64) -> usize {
         let (count, home) = (self.slices.len(), self.slices[0].server);
-        let owner = layout::owner(id, count);
+        let owner = placement::owner(id, count);
         if owner >= home { owner - home } else { owner + count - home }
     }
 
     /// Cuts up the ids and any values. If a part is over the limit, nothing is to be sent at all.
     fn parts<'a>(
         &self,
-        links: &[Link],
+        clients: &[Client],
         ids: &'a [u64],
         values: &'a [f32],
     ) -> Result<Vec<Part<'a>>> {
@@ -240,7 +240,7 @@ impl Remote {
                 part.values.to_mut().extend_from_slice(rows.next().unwrap_or_default());
             }
         }
-        let limit = links[0].terms.max_request_bytes;
+        let limit = clients[0].terms.max_request_bytes;
         parts
             .iter()
             .try_for_each(|it| wire::check_size(it.ids.len(), self.length(&it.ids), limit))?;
@@ -251,18 +251,18 @@ impl Remote {
     /// same steps. `output` gets the slices' values one after another.
     async fn ask(
         &self,
-        links: &[Link],
-        verdict: Option<Verdict>,
+        clients: &[Client],
+        result: Option<StepResult>,
         action: Action,
         parts: &[Part<'_>],
         output: Option<&mut [f32]>,
     ) -> Result<Vec<Reply>> {
-        let (request, pulls) = (self.request(verdict, action), output.is_some());
+        let (request, pulls) = (self.request(result, action), output.is_some());
         let mut rest = output.unwrap_or_default();
         let calls = self.slices.iter().zip(parts).map(|(slice, Part { ids, values })| {
             let length = if self.is_dense() { slice.range.len() } else { self.length(ids) };
             let output = rest.split_off_mut(..if pulls { length } else { 0 }).unwrap_or_default();
-            links[slice.server].call(&request, Arrays { ids, values, output })
+            clients[slice.server].call(&request, Arrays { ids, values, output })
         });
         try_join_all(calls.collect::<Vec<_>>()).await
     }

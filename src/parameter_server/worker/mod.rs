@@ -1,9 +1,9 @@
 //! The worker: it finds the servers, declares tables, and says when it is done.
 
 mod checkpoint;
+mod client;
 mod dense;
 mod handle;
-mod link;
 mod share;
 mod sparse;
 
@@ -16,13 +16,13 @@ use futures_util::future::try_join_all;
 use tokio::sync::OnceCell;
 
 pub use self::checkpoint::Checkpoint;
+use self::client::{Arrays, Caller, Client};
 pub use self::dense::DenseTable;
 use self::handle::Handle;
-use self::link::{Arrays, Caller, Link};
 pub use self::share::{DenseShare, SparseShare};
 pub use self::sparse::{Prefetch, SparseTable};
 use super::declaration::{Initial, Shape, Spec};
-use super::wire::Request;
+use super::wire::Query;
 use super::{Declaration, blocking};
 use crate::runtime::{self, Node};
 use crate::types::settings::{FOREVER, Secret, Settings};
@@ -37,7 +37,7 @@ pub struct Worker(Arc<Inner>);
 
 struct Inner {
     caller: Arc<Caller>,
-    links: OnceCell<Vec<Link>>,
+    clients: OnceCell<Vec<Client>>,
     _node: Node,
 }
 
@@ -95,7 +95,7 @@ impl<W> WorkerBuilder<W> {
         let (store, node) = (store.into_store(settings.secret())?, Node::start(&settings, false)?);
         let (session, endpoint) = (u64::from_le_bytes(runtime::random()?), node.endpoint().clone());
         let caller = Arc::new(Caller { worker, session, settings, store, endpoint });
-        Ok(Worker(Arc::new(Inner { caller, links: OnceCell::new(), _node: node })))
+        Ok(Worker(Arc::new(Inner { caller, clients: OnceCell::new(), _node: node })))
     }
 }
 
@@ -179,8 +179,8 @@ impl Worker {
     /// # Cancel safety
     /// Some servers may have been told. It is safe to repeat.
     pub async fn complete(&self) -> Result<()> {
-        let links = self.links().await?.iter();
-        let told = links.map(|link| link.call(&Request::Complete, Arrays::default()));
+        let clients = self.clients().await?.iter();
+        let told = clients.map(|client| client.call(&Query::Complete, Arrays::default()));
         // One server's failure must not keep the others from finishing.
         let told: Result<Vec<_>> = futures_util::future::join_all(told).await.into_iter().collect();
         told.map(drop).map_err(|error| error.during("complete failed"))
@@ -190,24 +190,24 @@ impl Worker {
         &self.0.caller
     }
 
-    async fn links(&self) -> Result<&[Link]> {
+    async fn clients(&self) -> Result<&[Client]> {
         let connect = || self.0.caller.endpoint.run(connect(self.0.caller.clone()));
-        Ok(self.0.links.get_or_try_init(connect).await?)
+        Ok(self.0.clients.get_or_try_init(connect).await?)
     }
 }
 
-async fn connect(caller: Arc<Caller>) -> Result<Vec<Link>> {
+async fn connect(caller: Arc<Caller>) -> Result<Vec<Client>> {
     let deadline = Instant::now() + caller.settings.connect_timeout;
-    let first = caller.clone().link(0, deadline).await?;
-    let others = (1..first.terms.servers).map(|server| caller.clone().link(server, deadline));
-    let mut links = try_join_all(others).await?;
-    if let Some(odd) = links.iter().find(|link| link.terms != first.terms) {
+    let first = caller.clone().connect(0, deadline).await?;
+    let others = (1..first.terms.servers).map(|server| caller.clone().connect(server, deadline));
+    let mut clients = try_join_all(others).await?;
+    if let Some(odd) = clients.iter().find(|client| client.terms != first.terms) {
         let (a, b) = (&first, odd);
         let text = format!("{} has {:?}, but {} has {:?}", a.name, a.terms, b.name, b.terms);
         return Err(Error::new(ErrorKind::Setting, text));
     }
-    links.insert(0, first);
-    Ok(links)
+    clients.insert(0, first);
+    Ok(clients)
 }
 
 impl fmt::Debug for Worker {

@@ -89,7 +89,7 @@ enum Answer {
 }
 
 #[derive(Debug)]
-struct Call {
+struct ShareCall {
     kind: Kind,
     ids: Vec<u64>,
     values: Vec<f32>,
@@ -99,11 +99,11 @@ struct Call {
 #[derive(Debug)]
 struct Desk {
     shares: BTreeSet<usize>,
-    calls: BTreeMap<usize, Call>,
+    calls: BTreeMap<usize, ShareCall>,
 }
 
 #[derive(Debug)]
-struct RankSet {
+struct Sharers {
     table: Arc<Remote>,
     handle: tokio::sync::Mutex<Handle>,
     desk: Mutex<Desk>,
@@ -113,14 +113,14 @@ struct RankSet {
 #[derive(Debug)]
 pub(super) struct Share {
     index: usize,
-    team: Arc<RankSet>,
+    sharers: Arc<Sharers>,
 }
 
 pub(super) fn among(handle: Handle, threads: usize) -> impl Iterator<Item = Share> {
     let desk = Mutex::new(Desk { shares: (0..threads).collect(), calls: BTreeMap::new() });
     let (table, departure) = (handle.table.clone(), Notify::new());
-    let team = Arc::new(RankSet { table, handle: handle.into(), desk, departure });
-    (0..threads).map(move |index| Share { index, team: team.clone() })
+    let sharers = Arc::new(Sharers { table, handle: handle.into(), desk, departure });
+    (0..threads).map(move |index| Share { index, sharers: sharers.clone() })
 }
 
 impl Desk {
@@ -130,7 +130,7 @@ impl Desk {
     }
 
     /// All the calls, if the set is complete.
-    fn take(&mut self) -> Option<Vec<Call>> {
+    fn take(&mut self) -> Option<Vec<ShareCall>> {
         let complete = self.absent().next().is_none();
         complete.then(|| std::mem::take(&mut self.calls).into_values().collect())
     }
@@ -138,7 +138,7 @@ impl Desk {
 
 impl Share {
     async fn push(&mut self, version: u64, ids: Vec<u64>, values: Vec<f32>) -> Result<Receipt> {
-        self.team.table.check_length("gradient", &ids, &values)?;
+        self.sharers.table.check_length("gradient", &ids, &values)?;
         match self.call(Kind::Push { version }, ids, values).await? {
             Answer::Pushed(receipt) => Ok(receipt),
             Answer::Pulled(_) => unreachable!("a push is answered only among pushes"),
@@ -153,15 +153,15 @@ impl Share {
     }
 
     async fn call(&mut self, kind: Kind, ids: Vec<u64>, values: Vec<f32>) -> Result<Answer> {
-        let (team, (answer, mut answered)) = (&*self.team, oneshot::channel());
-        team.desk.lock().calls.insert(self.index, Call { kind, ids, values, answer });
-        let caller = team.table.worker.caller();
+        let (sharers, (answer, mut answered)) = (&*self.sharers, oneshot::channel());
+        sharers.desk.lock().calls.insert(self.index, ShareCall { kind, ids, values, answer });
+        let caller = sharers.table.worker.caller();
         let limit = caller.settings.timeout;
         loop {
-            let departure = team.departure.notified();
-            let calls = team.desk.lock().take();
+            let departure = sharers.departure.notified();
+            let calls = sharers.desk.lock().take();
             if let Some(calls) = calls {
-                team.serve(calls).await;
+                sharers.serve(calls).await;
             }
             let news = async {
                 tokio::select! {
@@ -171,7 +171,7 @@ impl Share {
                 }
             };
             let late = || {
-                let absent = listed(team.desk.lock().absent().map(|it| format!("share {it}")));
+                let absent = listed(sharers.desk.lock().absent().map(|it| format!("share {it}")));
                 format!("{absent} made no call in {limit:.1?} (ALLHANDS_TIMEOUT)")
             };
             match caller.within(limit, news, late).await {
@@ -180,7 +180,7 @@ impl Share {
                     return answer.map_err(|_| Error::new(ErrorKind::Cancelled, dropped))?;
                 }
                 // Once the call is off the desk, the request's own timeout applies.
-                Err(late) if team.desk.lock().calls.remove(&self.index).is_some() => {
+                Err(late) if sharers.desk.lock().calls.remove(&self.index).is_some() => {
                     return Err(late);
                 }
                 Ok(None) | Err(_) => {}
@@ -191,15 +191,15 @@ impl Share {
 
 impl Drop for Share {
     fn drop(&mut self) {
-        let mut desk = self.team.desk.lock();
+        let mut desk = self.sharers.desk.lock();
         desk.shares.remove(&self.index);
         desk.calls.remove(&self.index);
-        self.team.departure.notify_waiters();
+        self.sharers.departure.notify_waiters();
     }
 }
 
-impl RankSet {
-    async fn serve(&self, mut calls: Vec<Call>) {
+impl Sharers {
+    async fn serve(&self, mut calls: Vec<ShareCall>) {
         let answers = self.request(&mut calls).await;
         for (index, call) in calls.into_iter().enumerate() {
             let answer = answers.as_ref().map(|answers| answers[index].clone());
@@ -208,7 +208,7 @@ impl RankSet {
     }
 
     /// One answer for each call.
-    async fn request(&self, calls: &mut [Call]) -> Result<Vec<Answer>> {
+    async fn request(&self, calls: &mut [ShareCall]) -> Result<Vec<Answer>> {
         let (count, kind, table) = (calls.len(), calls[0].kind, &self.table);
         if let Some(odd) = calls.iter().find(|call| call.kind != kind) {
             let text = format!("threads made different calls: {kind:?} and {:?}", odd.kind);

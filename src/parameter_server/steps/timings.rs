@@ -6,14 +6,14 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
-use crate::parameter_server::roster::Roster;
+use crate::parameter_server::attendance::Attendance;
 use crate::stragglers::{Report, Tally};
 
 /// A push for an older step than these is timed from the oldest.
 const REMEMBERED_STEPS: usize = 256;
 
 #[derive(Default)]
-pub(super) struct Laps {
+pub(super) struct PushTimings {
     label: String,
     tally: Tally,
     delays: BTreeMap<usize, Duration>,
@@ -23,7 +23,7 @@ pub(super) struct Laps {
     openings: VecDeque<(u64, Duration)>,
 }
 
-impl Laps {
+impl PushTimings {
     pub fn new(label: &str) -> Self {
         Self { label: label.to_owned(), ..Self::default() }
     }
@@ -48,8 +48,9 @@ impl Laps {
         }
     }
 
-    pub fn end_if_all_came(&mut self, roster: &Roster) {
-        let excused = |worker: usize| roster.has_completed(worker) || !roster.is_here(worker);
+    pub fn end_if_all_came(&mut self, attendance: &Attendance) {
+        let excused =
+            |worker: usize| attendance.has_completed(worker) || !attendance.is_here(worker);
         if self.last_push.keys().all(|it| self.delays.contains_key(it) || excused(*it)) {
             self.end();
         }

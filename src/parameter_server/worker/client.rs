@@ -12,7 +12,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::TcpStream;
 use tokio::time::{sleep, timeout};
 
-use crate::parameter_server::wire::{self, Asked, Head, Record, Reply, Request, Terms};
+use crate::parameter_server::wire::{self, Asked, Preamble, Query, Record, Reply, Terms};
 use crate::parameter_server::{arrays, whereabouts};
 use crate::rendezvous::{Store, retry};
 use crate::runtime::{Contact, DialError, Endpoint, frame};
@@ -27,9 +27,9 @@ const FIRST_DIAL: Duration = Duration::from_secs(5);
 const ATTEMPTS: usize = 5;
 const IDLE_CONNECTIONS: usize = 16;
 
-pub(super) type Stream = BufReader<TcpStream>;
+pub(super) type Socket = BufReader<TcpStream>;
 
-/// A worker, as each of its links needs to know it.
+/// A worker, as each of its clients needs to know it.
 pub(super) struct Caller {
     pub worker: usize,
     pub session: u64,
@@ -46,14 +46,14 @@ pub(super) struct Arrays<'a> {
     pub output: &'a mut [f32],
 }
 
-pub(super) struct Link {
+pub(super) struct Client {
     caller: Arc<Caller>,
     /// Never read again from the store: a restarted server has lost its tables.
     contact: Contact,
     /// As in "server 1 (node7, pid 4411)".
     pub name: String,
     pub terms: Terms,
-    idle: Mutex<Vec<Stream>>,
+    idle: Mutex<Vec<Socket>>,
 }
 
 impl Caller {
@@ -72,8 +72,8 @@ impl Caller {
     }
 
     /// Finds a server and takes a seat there. It runs on the background thread.
-    pub async fn link(self: Arc<Self>, server: usize, deadline: Instant) -> Result<Link> {
-        let link = async {
+    pub async fn connect(self: Arc<Self>, server: usize, deadline: Instant) -> Result<Client> {
+        let client = async {
             let (contact, stream) = self.find(server, deadline).await?;
             let (stream, reply) = self.greet(stream).await?;
             let Reply::Welcome { terms, heartbeat, whereabouts } = reply else {
@@ -81,12 +81,12 @@ impl Caller {
             };
             tokio::spawn(self.clone().stay(contact.clone(), stream, heartbeat));
             let name = format!("server {server} ({whereabouts})");
-            Ok(Link { caller: self.clone(), contact, name, terms, idle: Mutex::default() })
+            Ok(Client { caller: self.clone(), contact, name, terms, idle: Mutex::default() })
         };
-        link.await.map_err(|error| error.during(format_args!("server {server}")))
+        client.await.map_err(|error| error.during(format_args!("server {server}")))
     }
 
-    async fn find(&self, server: usize, deadline: Instant) -> Result<(Contact, Stream)> {
+    async fn find(&self, server: usize, deadline: Instant) -> Result<(Contact, Socket)> {
         let (job, mut pause) = (&self.settings.job, Duration::from_millis(5));
         let key = Record::key(job, server);
         loop {
@@ -113,13 +113,13 @@ impl Caller {
         }
     }
 
-    async fn dial(&self, contact: &Contact, deadline: Instant) -> Result<Stream, DialError> {
+    async fn dial(&self, contact: &Contact, deadline: Instant) -> Result<Socket, DialError> {
         let stream = self.endpoint.dial(contact, wire::door(contact), self.worker, deadline).await;
         stream.map(BufReader::new)
     }
 
-    async fn greet(&self, mut stream: Stream) -> Result<(Stream, Reply)> {
-        let hello = Request::Hello { session: self.session, whereabouts: whereabouts() };
+    async fn greet(&self, mut stream: Socket) -> Result<(Socket, Reply)> {
+        let hello = Query::Hello { session: self.session, whereabouts: whereabouts() };
         let mut none = Arrays::default();
         let reply =
             self.in_time(async { Ok(self.exchange(&mut stream, &hello, &mut none).await?) });
@@ -128,7 +128,7 @@ impl Caller {
     }
 
     /// Sends heartbeats for as long as the server lives, on a new connection if this one breaks.
-    async fn stay(self: Arc<Self>, contact: Contact, mut stream: Stream, heartbeat: Duration) {
+    async fn stay(self: Arc<Self>, contact: Contact, mut stream: Socket, heartbeat: Duration) {
         loop {
             // The server sends nothing here, so a read ends only if the connection does.
             while timeout(heartbeat, stream.read_u8()).await.is_err()
@@ -153,13 +153,13 @@ impl Caller {
 
     async fn exchange(
         &self,
-        stream: &mut Stream,
-        request: &Request,
+        stream: &mut Socket,
+        request: &Query,
         arrays: &mut Arrays<'_>,
     ) -> io::Result<Reply> {
         let asked: Asked<_> = (request, self.settings.timeout);
         wire::write(stream, asked, arrays.ids, arrays.values).await?;
-        let Head::<Reply> { message, ids, values } = frame::read(stream).await?;
+        let Preamble::<Reply> { message, ids, values } = frame::read(stream).await?;
         let output = match message {
             Reply::Refused { .. } => &mut [],
             _ => &mut *arrays.output,
@@ -172,9 +172,9 @@ impl Caller {
     }
 }
 
-impl Link {
+impl Client {
     /// Sends a request that is safe to repeat, and repeats it if the connection breaks.
-    pub async fn call(&self, request: &Request, mut arrays: Arrays<'_>) -> Result<Reply> {
+    pub async fn call(&self, request: &Query, mut arrays: Arrays<'_>) -> Result<Reply> {
         self.named(async {
             let mut attempts = 0;
             loop {
@@ -200,11 +200,11 @@ impl Link {
     }
 
     /// A connection of the caller's own, for requests that build on each other.
-    pub async fn open(&self) -> Result<Stream> {
+    pub async fn open(&self) -> Result<Socket> {
         self.named(self.dial()).await
     }
 
-    pub async fn call_on(&self, stream: &mut Stream, request: &Request) -> Result<Reply> {
+    pub async fn call_on(&self, stream: &mut Socket, request: &Query) -> Result<Reply> {
         self.named(async {
             let reply = self.caller.exchange(stream, request, &mut Arrays::default()).await;
             reply.map_err(broken)?.accepted()
@@ -216,7 +216,7 @@ impl Link {
         self.caller.in_time(work).await.map_err(|error| error.during(&self.name))
     }
 
-    async fn dial(&self) -> Result<Stream> {
+    async fn dial(&self) -> Result<Socket> {
         let (caller, contact) = (self.caller.clone(), self.contact.clone());
         let dial = async move {
             let dialled = caller.dial(&contact, Instant::now() + caller.settings.timeout).await;

@@ -27,9 +27,9 @@ struct Place {
     whereabouts: Option<String>,
 }
 
-pub(super) struct Roster(Vec<Place>);
+pub(super) struct Attendance(Vec<Place>);
 
-impl Roster {
+impl Attendance {
     pub fn new(workers: usize) -> Self {
         Self(vec![Place::default(); workers])
     }
