@@ -1,20 +1,57 @@
 //! Long arrays: making them, and reading them at the least cost to their sender.
+//!
+//! Whatever grows with a table or a request is allocated here, where a failure is an error.
 
 use std::io;
+use std::sync::Arc;
 
 use allhands_transports::tcp::readable_only_with;
 use bytemuck::{Pod, cast_slice_mut};
 use tokio::io::{AsyncRead, AsyncReadExt, BufReader};
 use tokio::net::TcpStream;
 
+use crate::{Error, ErrorKind, Result};
+
 /// The reader of a long array wakes for this many bytes, since each wake-up costs the sender too.
 const BATCH: usize = 256 << 10;
 
+fn no_memory<T>(length: usize) -> Error {
+    let bytes = length as u128 * size_of::<T>() as u128;
+    Error::new(ErrorKind::System, format!("no memory for {bytes} bytes"))
+}
+
+pub(super) fn zeroed<T: Pod>(length: usize) -> Result<Vec<T>> {
+    bytemuck::allocation::try_zeroed_vec(length).map_err(|()| no_memory::<T>(length))
+}
+
 /// For the server's long arrays. Huge pages make each pass over one faster.
-pub(super) fn zeroed(length: usize) -> Vec<f32> {
-    let mut array = vec![0.0; length];
+pub(super) fn zeroed_huge(length: usize) -> Result<Vec<f32>> {
+    let mut array = zeroed(length)?;
     allhands_transports::host::prefer_huge_pages(&mut array);
-    array
+    Ok(array)
+}
+
+pub(super) fn with_capacity<T>(length: usize) -> Result<Vec<T>> {
+    let mut array = Vec::new();
+    array.try_reserve_exact(length).map_err(|_| no_memory::<T>(length))?;
+    Ok(array)
+}
+
+pub(super) fn extend<T: Copy>(array: &mut Vec<T>, more: &[T]) -> Result<()> {
+    array.try_reserve(more.len()).map_err(|_| no_memory::<T>(array.len() + more.len()))?;
+    array.extend_from_slice(more);
+    Ok(())
+}
+
+/// Copies `array`, with its spare capacity, if a snapshot or a reply shares it. After this,
+/// [`Arc::make_mut`] allocates nothing.
+pub(super) fn unshare<T: Copy>(array: &mut Arc<Vec<T>>) -> Result<()> {
+    if Arc::strong_count(array) > 1 {
+        let mut copy = with_capacity(array.capacity())?;
+        copy.extend_from_slice(array);
+        *array = Arc::new(copy);
+    }
+    Ok(())
 }
 
 /// Where arrays are read from.

@@ -42,7 +42,7 @@ pub enum Combine {
     /// `Σ push / Σ weight`: each push is a sum over as many samples as its weight says.
     Mean,
     /// `Σ (weight × push) / Σ weight`: each push is a mean already, or a model. For a row of a
-    /// sparse table, only the pushes that have the row take part.
+    /// sparse table, only the pushes that have the row take part, each once.
     WeightedMean,
     /// `Σ push`. Weights play no part.
     Sum,
@@ -222,9 +222,9 @@ impl Initial {
         row.iter_mut().enumerate().for_each(|(column, value)| *value = self.value(id, column));
     }
 
-    pub fn elements(self, range: Range<usize>) -> Vec<f32> {
-        let mut values = super::arrays::zeroed(range.len());
+    pub fn elements(self, range: Range<usize>) -> Result<Vec<f32>> {
+        let mut values = super::arrays::zeroed_huge(range.len())?;
         values.iter_mut().zip(range).for_each(|(value, index)| *value = self.value(0, index));
-        values
+        Ok(values)
     }
 }

@@ -25,8 +25,8 @@ fn answer_all(mut bytes: &[u8]) -> usize {
     let terms = Terms { servers: 1, workers: 2, max_request_bytes: LIMIT, restored: None };
     let (mut state, mut answered) = (State::new(0, terms, 16, Rules::default()), 0);
     for turn in 0..64 {
-        let read = wire::read_request(&mut bytes, LIMIT, |length| vec![0.0; length]);
-        let Ok(received) = wait(read) else { break };
+        let read = wire::read_request(&mut bytes, LIMIT, super::arrays::zeroed);
+        let Ok(Ok(received)) = wait(read) else { break };
         let now = Duration::from_secs(turn as u64);
         let mut call = OpenQuery { worker: turn % 2, received, pushed: None };
         answered += usize::from(matches!(state.answer(now, &mut call, &mut vec![]), Ok(Some(_))));
@@ -57,7 +57,7 @@ const SHAPES: [Shape; 2] = [Shape::Dense { length: 3 }, Shape::Sparse { width: 2
 
 fn empty_table(shape: Shape) -> (SavedTable, Storage) {
     let spec = Declaration::new("t", Update::adagrad(1.0)).uniform(1.0, 1).spec(shape);
-    let storage = Storage::new(&spec, 0..3, 1, 16, None);
+    let storage = Storage::new(&spec, 0..3, 1, 16, None).expect("memory for three values");
     (SavedTable { spec, state_per_value: 1, slices: Vec::new() }, storage)
 }
 
@@ -101,8 +101,14 @@ mod tests {
         let table = |action| Query::Table { name: "t".into(), result: None, action };
         let id = PushId { handle: 1, number: 1 };
         let push = table(Action::Push { id, step: 0, weight: 1.0, then_pull: false });
-        let mut requests =
-            vec![Query::Claim(spec.clone()), Query::Create(spec), push.clone(), push];
+        let mut requests = vec![
+            Query::Claim(spec.clone()),
+            Query::Create(spec),
+            push,
+            table(Action::Offer { id, step: 0, weight: 1.0 }),
+            table(Action::Withdraw { id }),
+            table(Action::Confirm { id, step: 0, then_pull: false }),
+        ];
         requests
             .extend(matches!(mode, Mode::Quorum(_)).then(|| table(Action::Arrive { id, step: 0 })));
         requests.extend([table(Action::Pull { at_least: 1 }), Query::Pin(vec![]), Query::Complete]);

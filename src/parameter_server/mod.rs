@@ -34,12 +34,14 @@
 //! | `Timeout` | A server did not reply, or the version did not come. |
 //! | `Exited`, `Frozen` | A server is gone, or a worker that a synchronous step needs. |
 //! | `Aborted` | The table's [`Rule`] panicked. |
-//! | `System`, `Corrupt` | A checkpoint cannot be written, or is damaged. |
+//! | `System` | A server or this worker has no memory for it, or a checkpoint cannot be written. |
+//! | `Corrupt` | A checkpoint is damaged. |
 
 mod arrays;
 mod attendance;
 pub mod blocking;
 mod checkpoint;
+mod clock;
 mod declaration;
 #[doc(hidden)]
 pub mod fuzzing;
@@ -110,5 +112,9 @@ fn whereabouts() -> String {
 async fn on_disk<T: Send + 'static>(
     work: impl FnOnce() -> Result<T> + Send + 'static,
 ) -> Result<T> {
-    tokio::task::spawn_blocking(work).await.map_err(std::io::Error::other)?
+    // Tokio's own pool panics if it cannot start a thread.
+    let (sender, outcome) = tokio::sync::oneshot::channel();
+    allhands_transports::host::spawn_quiet("allhands-disk", move || drop(sender.send(work())))
+        .map_err(|error| Error::from(error).during("cannot start a thread"))?;
+    outcome.await.map_err(std::io::Error::other)?
 }

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use bytemuck::cast_slice;
 use serde::{Deserialize, Serialize};
-use tokio::io::{AsyncWrite, AsyncWriteExt};
+use tokio::io::{AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
 use super::arrays::{self, Source};
 use super::checkpoint::manifest::SavedTable;
@@ -16,6 +16,7 @@ use super::declaration::Spec;
 use super::steps::{PushId, StepResult};
 use super::{Receipt, invalid};
 use crate::runtime::{Contact, Door, Service, frame};
+use crate::types::settings::FOREVER;
 use crate::{Error, ErrorKind, Result};
 
 /// What a server leaves in the store.
@@ -79,6 +80,11 @@ pub(super) enum Query {
         attempt: u64,
         tables: Vec<SavedTable>,
     },
+    /// Removes the files of one attempt, or of all, unless they are the checkpoint.
+    Sweep {
+        name: String,
+        only: Option<u64>,
+    },
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -99,6 +105,22 @@ pub(super) enum Action {
     },
     Pull {
         at_least: u64,
+    },
+    /// The first half of a `Push` to several slices. Each refuses it now, or keeps it aside with
+    /// room for its rows, in place of any earlier offer through the same handle.
+    Offer {
+        id: PushId,
+        step: u64,
+        weight: f32,
+    },
+    /// The second half, once no slice has refused. It is `Cancelled` if the offer has lapsed.
+    Confirm {
+        id: PushId,
+        step: u64,
+        then_pull: bool,
+    },
+    Withdraw {
+        id: PushId,
     },
 }
 
@@ -203,17 +225,26 @@ pub(super) struct WholeQuery {
     pub values: Vec<f32>,
 }
 
-/// Reads a request into a `buffer` of the length asked for. One over the limit is left unread.
+/// Reads a request into a `buffer` of the length asked for. After the outer error the stream is of
+/// no more use. The inner one is for lack of memory, and the request has then been skipped.
 pub(super) async fn read_request(
     stream: &mut impl Source,
     limit: usize,
-    buffer: impl FnOnce(usize) -> Vec<f32>,
-) -> Result<WholeQuery> {
+    buffer: impl FnOnce(usize) -> Result<Vec<f32>>,
+) -> Result<Result<WholeQuery>> {
     let Preamble::<Asked> { message: (request, patience), ids, values } =
         frame::read(stream).await?;
     check_size(ids, values, limit)?;
-    let (mut ids, mut values) = (vec![0; ids], buffer(values));
+    let (mut values, mut ids) = match buffer(values).and_then(|it| Ok((it, arrays::zeroed(ids)?))) {
+        Ok(arrays) => arrays,
+        Err(error) => {
+            // A worker reads no reply until it has sent everything.
+            let mut unwanted = stream.take(ids as u64 * 8 + values as u64 * 4);
+            tokio::io::copy(&mut unwanted, &mut tokio::io::sink()).await?;
+            return Ok(Err(error));
+        }
+    };
     arrays::read(stream, &mut ids).await?;
     arrays::read(stream, &mut values).await?;
-    Ok(WholeQuery { request, patience: patience.min(crate::types::settings::FOREVER), ids, values })
+    Ok(Ok(WholeQuery { request, patience: patience.min(FOREVER), ids, values }))
 }

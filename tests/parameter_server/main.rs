@@ -4,6 +4,11 @@ mod checkpoints;
 mod failures;
 mod modes;
 mod processes;
+mod refusals;
+#[cfg(target_os = "linux")]
+mod resources;
+#[path = "../support/mod.rs"]
+mod support;
 mod tables;
 
 use std::fmt::Debug;

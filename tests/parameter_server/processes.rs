@@ -5,9 +5,10 @@ use std::env;
 
 use allhands::ErrorKind::{Exited, Frozen, Timeout};
 use allhands::testing::{Launcher, Process, Rank, Ranks};
-use rustix::process::{Pid, Signal, kill_process};
+use rustix::process::Signal;
 
 use super::*;
+use crate::support::{await_cue, cue, die_with_supervisor, signal, stop};
 
 const WORKERS: usize = 3;
 const WIDTH: usize = 4;
@@ -162,10 +163,6 @@ fn a_kill_at_any_moment_of_a_checkpoint_leaves_a_whole_one() {
     });
 }
 
-fn signal(process: &Process, signal: Signal) {
-    kill_process(Pid::from_raw(process.id() as i32).unwrap(), signal).unwrap();
-}
-
 #[test]
 fn a_killed_or_stopped_worker_fails_the_step_with_its_name() {
     let idle = |rank: Rank| {
@@ -231,5 +228,70 @@ fn a_server_that_was_stopped_for_a_while_does_not_blame_its_workers() {
         for step in 0..2 {
             assert_eq!(table.push(step, &[1.0], 1.0).unwrap().version, step + 1);
         }
+    });
+}
+
+#[test]
+fn a_job_that_is_suspended_as_a_whole_past_its_timeouts_goes_on() {
+    const LIMIT: Duration = Duration::from_secs(3);
+    let run = |rank: Rank| {
+        die_with_supervisor();
+        if rank.rank() == 2 {
+            let builder = server(0, 1, 2).liveness_timeout(LIMIT).blocking();
+            let server = builder.start(rank.store()).unwrap();
+            // This one's worker comes only after the suspension, and the other way round.
+            let idle = super::server(0, 1, 1).job("idle").timeout(LIMIT).blocking();
+            let idle = idle.start(rank.store()).unwrap();
+            let late = worker(0).job("late").connect_timeout(LIMIT).blocking();
+            let late = late.open(rank.store()).unwrap();
+            await_cue(&rank, "waiting");
+            return std::thread::scope(|scope| {
+                scope.spawn(|| idle.finished().unwrap());
+                scope.spawn(|| late.complete().unwrap());
+                println!("ready");
+                server.finished().unwrap();
+            });
+        }
+        let member = worker(rank.rank()).timeout(LIMIT).blocking().open(rank.store()).unwrap();
+        let mut steps = member.dense(&adder(Mode::Synchronous), 1).unwrap();
+        let declared = Declaration::new("rounds", Update::add()).mode(quorum(2, 2, LIMIT));
+        let mut rounds = member.dense(&declared, 1).unwrap();
+        let mut late_server = None;
+        if rank.rank() == 1 {
+            cue(&rank, "declared");
+            await_cue(&rank, "resumed");
+            late_server = Some(server(0, 1, 1).job("late").blocking().start(rank.store()).unwrap());
+            worker(0).job("idle").blocking().open(rank.store()).unwrap().complete().unwrap();
+        } else {
+            await_cue(&rank, "declared");
+            cue(&rank, "waiting");
+        }
+        let mut sums = [[0.0]; 2];
+        std::thread::scope(|scope| {
+            for (table, sum) in [&mut steps, &mut rounds].into_iter().zip(&mut sums) {
+                scope.spawn(|| table.push_pull(0, &[1.0], 1.0, sum).unwrap());
+            }
+        });
+        assert_eq!(sums, [[2.0]; 2]);
+        member.complete().unwrap();
+        if let Some(server) = late_server {
+            server.finished().unwrap();
+        }
+    };
+    Ranks::new(3).supervise(run, |launcher| {
+        let mut processes = launcher.start_all();
+        processes[2].wait_for("ready");
+        // Lets the requests reach the server.
+        std::thread::sleep(LIMIT / 20);
+        processes.iter().for_each(stop);
+        // A worker gives a silent server two seconds more.
+        std::thread::sleep(LIMIT + Duration::from_millis(2100));
+        // Those who wait must not take the others' lag for the end of their time.
+        for process in processes.iter().rev() {
+            signal(process, Signal::CONT);
+            std::thread::sleep(LIMIT / 20);
+        }
+        cue(&launcher.rank(0), "resumed");
+        processes.iter_mut().for_each(|process| assert!(process.wait().success()));
     });
 }

@@ -119,6 +119,25 @@ fn a_sparse_average_counts_only_the_workers_that_pushed_the_row() {
     assert_eq!(rows(&a, 1, &[1, 2, 3]), [4.0, 7.0, 9.0]);
 }
 
+#[test]
+fn in_a_sparse_average_rows_for_one_id_add_up_and_their_pusher_weighs_once() {
+    let job = Job::start(2, 2);
+    let declared = Declaration::new("t", Update::weighted_average());
+    let [mut a, mut b] = [0, 1].map(|id| job.worker(id).sparse(&declared, 1).unwrap());
+    a.push_rows(0, &[1, 2, 1, 2], &[1.0, 1.0, 3.0, 3.0], 1.0).unwrap();
+    b.push_rows(0, &[2], &[8.0], 3.0).unwrap();
+    assert_eq!(rows(&a, 1, &[1, 2]), [4.0, (4.0 + 3.0 * 8.0) / 4.0]);
+
+    let pushes = [(vec![1, 1, 2], vec![1.0, 2.0, 4.0]), (vec![1], vec![6.0])];
+    thread::scope(|scope| {
+        for (mut share, (ids, values)) in a.share(2).into_iter().zip(pushes) {
+            scope.spawn(move || share.push_rows(1, ids, values).unwrap());
+        }
+        b.push_rows(1, &[1, 2], &[9.0, 8.0], 1.0).unwrap();
+        assert_eq!(rows(&b, 2, &[1, 2]), [(3.0 + 6.0 + 9.0) / 3.0, (4.0 + 8.0) / 2.0]);
+    });
+}
+
 /// SGD with momentum, which panics at a negative gradient.
 struct Momentum;
 

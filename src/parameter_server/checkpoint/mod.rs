@@ -1,7 +1,7 @@
 //! Checkpoints on disk. `docs/parameter-server.md` describes the format.
 //!
 //! Each attempt writes its files into a new folder. Only when all are synced is the manifest
-//! replaced, by one rename, and only then are the folders of earlier attempts removed.
+//! replaced, by one rename, and only then is the checkpoint that it replaced removed.
 
 pub(super) mod manifest;
 pub(super) mod tensors;
@@ -52,11 +52,16 @@ fn unreadable(path: &Path, why: impl Display) -> Error {
     Error::new(ErrorKind::Corrupt, format!("cannot restore from {}: {why}", path.display()))
 }
 
+/// Passes over a folder that cannot be synced at all, as on some network and FUSE mounts, or that
+/// may be entered but not read. Nothing more can be done for those.
 fn sync_folder(path: &Path) -> Result<()> {
-    if cfg!(unix) {
-        File::open(path).and_then(|folder| folder.sync_all()).map_err(unwritable(path))?;
+    use io::ErrorKind::{InvalidInput, PermissionDenied, Unsupported};
+    match File::open(path).and_then(|folder| folder.sync_all()) {
+        Err(error) if matches!(error.kind(), InvalidInput | Unsupported | PermissionDenied) => {
+            Ok(())
+        }
+        outcome => outcome.map_err(unwritable(path)),
     }
-    Ok(())
 }
 
 impl Folder {
@@ -97,7 +102,7 @@ impl Folder {
         Ok(saved)
     }
 
-    /// Makes an attempt the checkpoint. Two commits to one folder must not overlap.
+    /// Makes an attempt the checkpoint. It must not overlap another commit or a sweep.
     pub fn commit(&self, attempt: u64, tables: &[SavedTable]) -> Result<()> {
         manifest::check(tables).map_err(invalid)?;
         for slice in tables.iter().flat_map(|table| &table.slices) {
@@ -124,15 +129,38 @@ impl Folder {
         self.0.ancestors().take(2).try_for_each(sync_folder)?;
         fs::rename(&draft, &path).map_err(unwritable(&path))?;
         sync_folder(&self.0)?;
+        self.remove_attempts(|name| name != kept);
+        Ok(())
+    }
 
+    /// Removes one attempt, or all, but never what the manifest names. It must not overlap a commit.
+    pub fn sweep(&self, only: Option<u64>) -> Result<()> {
+        let tables = match fs::read(self.0.join(MANIFEST)).map(|bytes| manifest::decode(&bytes)) {
+            Ok(Ok(tables)) => tables,
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Vec::new(),
+            // There is no telling which files it needs.
+            _ => return Ok(()),
+        };
+        if only.is_none() && !tables.is_empty() {
+            // A commit may have stopped before its rename was durable.
+            sync_folder(&self.0)?;
+        }
+        let files = tables.iter().flat_map(|table| &table.slices).map(|it| Path::new(&it.file));
+        self.remove_attempts(|name| {
+            only.is_none_or(|only| name == attempt_name(only))
+                && !files.clone().any(|file| file.starts_with(name))
+        });
+        Ok(())
+    }
+
+    fn remove_attempts(&self, unwanted: impl Fn(&str) -> bool) {
         for entry in fs::read_dir(&self.0).into_iter().flatten().flatten() {
-            if entry.file_name().to_str().is_some_and(|name| name != kept && is_attempt(name))
+            if entry.file_name().to_str().is_some_and(|name| is_attempt(name) && unwanted(name))
                 && let Err(error) = fs::remove_dir_all(entry.path())
             {
                 tracing::warn!(path = %entry.path().display(), %error, "an old checkpoint stays");
             }
         }
-        Ok(())
     }
 
     /// The checkpoint's tables, once every file is known to be there at its full size.
@@ -175,8 +203,26 @@ impl Folder {
             let mine = |id| placement::owner(id, servers) == server;
             File::open(&path)
                 .and_then(|file| tensors::read(file, table, slice, storage, mine))
-                .map_err(|error| unreadable(&path, error))?;
+                .map_err(|error| match error.kind() {
+                    io::ErrorKind::OutOfMemory => {
+                        Error::new(ErrorKind::System, unreadable(&path, error).to_string())
+                    }
+                    _ => unreadable(&path, error),
+                })?;
         }
         Ok(())
+    }
+}
+
+#[cfg(all(test, target_os = "linux"))]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_mount_that_refuses_to_sync_a_folder_is_passed_over_but_a_missing_folder_is_not() {
+        let refusal = File::open("/proc").unwrap().sync_all().unwrap_err();
+        assert_eq!(refusal.raw_os_error(), Some(libc::EINVAL));
+        sync_folder(Path::new("/proc")).unwrap();
+        assert_eq!(sync_folder(Path::new("/proc/none")).unwrap_err().kind(), ErrorKind::System);
     }
 }

@@ -11,8 +11,10 @@ use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
 use super::manifest::{SavedSlice, SavedTable};
+use crate::parameter_server::arrays;
 use crate::parameter_server::declaration::Shape;
 use crate::parameter_server::storage::{Row, Rows, Run, Snapshot, Storage};
+use crate::{Error, ErrorKind};
 
 const BUFFER: usize = 1 << 16;
 const MAX_HEADER: u64 = 4096;
@@ -72,6 +74,14 @@ impl<T: Read> Read for Hashed<T> {
 
 fn damage(why: impl ToString) -> io::Error {
     io::Error::new(io::ErrorKind::InvalidData, why.to_string())
+}
+
+fn no_room(error: Error) -> io::Error {
+    let kind = match error.kind() {
+        ErrorKind::System => io::ErrorKind::OutOfMemory,
+        _ => io::ErrorKind::Other,
+    };
+    io::Error::new(kind, error)
 }
 
 /// Writes the file, and returns its checksum.
@@ -167,18 +177,21 @@ fn read_rows(
     rows: &mut Rows,
     mine: impl Fn(u64) -> bool,
 ) -> io::Result<()> {
-    let mut ids = vec![0_u64; slice.count];
-    file.read_exact(cast_slice_mut(&mut ids))?;
-    let kept: Vec<bool> = ids.iter().map(|id| mine(*id)).collect();
-    ids.retain(|id| mine(*id));
-    let before = rows.arena().len();
-    let numbers = rows.numbers(&ids).map_err(|error| io::Error::other(error.to_string()))?;
-    if rows.arena().len() != before + ids.len() {
+    let mut kept = arrays::with_capacity(slice.count).map_err(no_room)?;
+    let (mut numbers, mut ids, before) = (Vec::new(), Vec::new(), rows.arena().len());
+    while kept.len() < slice.count {
+        ids.resize((slice.count - kept.len()).min(BUFFER / 8), 0_u64);
+        file.read_exact(cast_slice_mut(&mut ids))?;
+        kept.extend(ids.iter().map(|id| mine(*id)));
+        ids.retain(|id| mine(*id));
+        rows.numbers(&ids).and_then(|more| arrays::extend(&mut numbers, &more)).map_err(no_room)?;
+    }
+    if rows.arena().len() != before + numbers.len() {
         return Err(damage("it repeats a row"));
     }
     for (is_state, each) in [(false, 1), (true, state_per_value)] {
         let mut numbers = numbers.iter();
-        let mut unwanted = vec![0.0; rows.width() * each];
+        let mut unwanted = arrays::zeroed(rows.width() * each).map_err(no_room)?;
         for kept in &kept {
             let target = match kept.then(|| numbers.next()).flatten() {
                 Some(number) if is_state => rows.row_mut(*number).1,

@@ -15,6 +15,7 @@ use std::time::{Duration, Instant};
 use self::serve::Host;
 use self::state::State;
 use super::checkpoint::Folder;
+use super::clock::AwakeClock;
 use super::rule::{Rule, Rules};
 use super::wire::{self, Record, Terms};
 use super::{blocking, on_disk};
@@ -201,6 +202,7 @@ impl ServerBuilder<Server> {
     /// # Errors
     /// [`Setting`](ErrorKind::Setting) for a bad setting or a checkpoint that does not exist,
     /// [`Corrupt`](ErrorKind::Corrupt) naming a damaged file, [`Store`](ErrorKind::Store),
+    /// [`System`](ErrorKind::System) if the checkpoint does not fit the memory,
     /// or [`Connect`](ErrorKind::Connect) if this server of this job is running already.
     ///
     /// # Cancel safety
@@ -234,8 +236,10 @@ impl ServerBuilder<Server> {
                 state = on_disk(move || state.restore(&folder, &name).map(|()| state)).await?;
             }
             let visitors = endpoint.open(wire::door(endpoint.contact()));
-            announce(&endpoint, &*store, &settings, index).await?;
-            let host = Arc::new(Host::new(state, settings, checkpoints));
+            let clock = AwakeClock::start(endpoint.runtime());
+            let announce = |deadline| announce(&endpoint, &*store, &settings, index, deadline);
+            clock.by(clock.now() + settings.connect_timeout, announce).await?;
+            let host = Arc::new(Host::new(state, clock, settings, checkpoints));
             tokio::spawn(host.clone().accept(visitors));
             Ok(host)
         };
@@ -250,12 +254,15 @@ async fn announce(
     store: &dyn Store,
     settings: &Settings,
     index: usize,
+    deadline: Instant,
 ) -> Result<()> {
     const MOMENT: Duration = Duration::from_secs(1);
-    let deadline = Instant::now() + settings.connect_timeout;
+
     let key = Record::key(&settings.job, index);
     let earlier = retry(deadline, || store.get(&key)).await?;
-    if let Some(Record { contact }) = earlier.and_then(|bytes| Record::decode(&bytes)) {
+    let earlier = earlier.and_then(|bytes| Record::decode(&bytes));
+    // It is this server's own if an attempt got through and its answer did not.
+    if let Some(Record { contact }) = earlier.filter(|it| it.contact.id != endpoint.contact().id) {
         // A server that was just dropped takes a moment to stop.
         let since = Instant::now();
         while endpoint

@@ -5,6 +5,7 @@ use std::collections::VecDeque;
 use parking_lot::Mutex;
 
 use crate::parameter_server::arrays;
+use crate::{ErrorKind, Result};
 
 /// The allocator itself reuses anything shorter.
 const LEAST: usize = 1 << 14;
@@ -21,14 +22,28 @@ impl Pool {
     }
 
     /// A buffer of this length, with any contents.
-    pub fn take(&self, length: usize) -> Vec<f32> {
+    pub fn take(&self, length: usize) -> Result<Vec<f32>> {
         let mut spare = self.spare.lock();
         let fits = |buffer: &Vec<f32>| (length..=length * 2).contains(&buffer.capacity());
         let Some(mut buffer) = spare.iter().position(fits).and_then(|at| spare.remove(at)) else {
-            return arrays::zeroed(length);
+            drop(spare);
+            return self.yielding_to(|| arrays::zeroed_huge(length));
         };
         buffer.resize(length, 0.0);
-        buffer
+        Ok(buffer)
+    }
+
+    /// Runs `work`. If it lacks memory, frees the spare buffers and runs it again.
+    pub fn yielding_to<T>(&self, mut work: impl FnMut() -> Result<T>) -> Result<T> {
+        match work() {
+            Err(error) if error.kind() == ErrorKind::System && self.clear() => work(),
+            outcome => outcome,
+        }
+    }
+
+    /// Frees the spare buffers, and says whether there were any.
+    pub fn clear(&self) -> bool {
+        !std::mem::take(&mut *self.spare.lock()).is_empty()
     }
 
     pub fn give(&self, buffer: Vec<f32>) {

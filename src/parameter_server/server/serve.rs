@@ -8,12 +8,12 @@ use parking_lot::Mutex;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, BufReader};
 use tokio::net::TcpStream;
 use tokio::sync::{RwLock, watch};
-use tokio::time::{Instant, sleep, timeout, timeout_at};
 
 use super::state::{OpenQuery, Pins, State};
 use super::table::Values;
 use crate::parameter_server::attendance::Presence;
 use crate::parameter_server::checkpoint::Folder;
+use crate::parameter_server::clock::AwakeClock;
 use crate::parameter_server::wire::{self, Query, Reply};
 use crate::parameter_server::{on_disk, whereabouts};
 use crate::runtime::Visitors;
@@ -22,7 +22,6 @@ use crate::{Error, ErrorKind, Result};
 
 /// How long a worker whose link has closed may take to open another.
 const GRACE: Duration = Duration::from_secs(1);
-const SECOND_LOOK: Duration = Duration::from_millis(100);
 const HEARTBEATS_IN_A_TIMEOUT: u32 = 5;
 
 type Socket = BufReader<TcpStream>;
@@ -30,20 +29,26 @@ type Socket = BufReader<TcpStream>;
 pub(super) struct Host {
     state: Mutex<State>,
     changes: watch::Sender<u64>,
-    started: Instant,
+    clock: Arc<AwakeClock>,
     settings: Settings,
     checkpoints: Option<PathBuf>,
+    /// Held while a manifest is replaced, or files are removed by what it says.
     commit: Arc<Mutex<()>>,
     /// Held for reading until a `Complete` has its reply, so that the server cannot finish first.
     farewells: RwLock<()>,
 }
 
 impl Host {
-    pub fn new(state: State, settings: Settings, checkpoints: Option<PathBuf>) -> Self {
+    pub fn new(
+        state: State,
+        clock: Arc<AwakeClock>,
+        settings: Settings,
+        checkpoints: Option<PathBuf>,
+    ) -> Self {
         Self {
             changes: watch::Sender::new(state.changes),
             state: Mutex::new(state),
-            started: Instant::now(),
+            clock,
             settings,
             checkpoints,
             commit: Arc::default(),
@@ -54,7 +59,7 @@ impl Host {
     /// Works on the state at the present time, and wakes those who wait if it changed.
     pub fn with<T>(&self, work: impl FnOnce(&mut State, Duration) -> T) -> T {
         let mut state = self.state.lock();
-        let outcome = work(&mut state, self.started.elapsed());
+        let outcome = work(&mut state, self.clock.now());
         self.changes.send_if_modified(|seen| std::mem::replace(seen, state.changes) != *seen);
         outcome
     }
@@ -65,12 +70,13 @@ impl Host {
         patience: Duration,
         mut work: impl FnMut(&mut State, Duration) -> Option<T>,
     ) -> Option<T> {
-        let (deadline, mut changes) = (Instant::now() + patience, self.changes.subscribe());
+        let (deadline, mut changes) = (self.clock.now() + patience, self.changes.subscribe());
         loop {
             if let Some(outcome) = self.with(&mut work) {
                 return Some(outcome);
             }
-            timeout_at(deadline, changes.changed()).await.ok()?.ok()?;
+            let left = deadline.saturating_sub(self.clock.now());
+            self.clock.within(left, changes.changed()).await?.ok()?;
         }
     }
 
@@ -134,7 +140,14 @@ impl Host {
         let mut pins = Pins::new();
         while !stream.fill_buf().await?.is_empty() {
             let buffer = |length| pool.take(length);
-            let received = wire::read_request(stream, terms.max_request_bytes, buffer).await?;
+            let received = match wire::read_request(stream, terms.max_request_bytes, buffer).await?
+            {
+                Ok(received) => received,
+                Err(error) => {
+                    wire::write(stream, Reply::from(error), &[], &[]).await?;
+                    continue;
+                }
+            };
             if worker >= terms.workers {
                 let last = terms.workers - 1;
                 let text = format!("there is no worker {worker}: the servers expect 0 to {last}");
@@ -172,14 +185,11 @@ impl Host {
                 Reply::Written(on_disk(move || folder.write(attempt, index, pins)).await?)
             }
             Query::Commit { ref name, attempt, ref mut tables } => {
-                let (folder, tables) = (self.folder(name)?, std::mem::take(tables));
-                let turn = self.commit.clone();
-                on_disk(move || {
-                    let _turn = turn.lock();
-                    folder.commit(attempt, &tables)
-                })
-                .await?;
-                Reply::Done
+                let tables = std::mem::take(tables);
+                self.in_turn(name, move |folder| folder.commit(attempt, &tables)).await?
+            }
+            Query::Sweep { ref name, only } => {
+                self.in_turn(name, move |folder| folder.sweep(only)).await?
             }
             _ => {
                 let patience = call.received.patience;
@@ -190,6 +200,19 @@ impl Host {
             }
         };
         Ok((reply, Values::NONE))
+    }
+
+    async fn in_turn(
+        &self,
+        name: &str,
+        work: impl FnOnce(Folder) -> Result<()> + Send + 'static,
+    ) -> Result<Reply> {
+        let (folder, turn) = (self.folder(name)?, self.commit.clone());
+        on_disk(move || {
+            let _turn = turn.lock();
+            work(folder).map(|()| Reply::Done)
+        })
+        .await
     }
 
     fn folder(&self, name: &str) -> Result<Folder> {
@@ -216,6 +239,9 @@ impl Host {
         let report = |presence| {
             self.with(|state, now| {
                 state.attendance.report(worker, link, presence);
+                if !state.attendance.is_here(worker) {
+                    state.drop_offers(worker);
+                }
                 state.advance(now);
             });
         };
@@ -228,22 +254,17 @@ impl Host {
         // If this fails, so does the first read.
         let _ = wire::write(stream, welcome, &[], &[]).await;
         loop {
-            let heard = match timeout(silence, stream.read_u8()).await {
-                // If this process was the one stopped, its timers fire before its sockets are read.
-                Err(_) => timeout(SECOND_LOOK, stream.read_u8()).await,
-                heard => heard,
-            };
-            match heard {
-                Ok(Ok(_)) => {}
-                Ok(Err(_)) => break,
-                Err(_) => {
+            match self.clock.within(silence, stream.read_u8()).await {
+                Some(Ok(_)) => {}
+                Some(Err(_)) => break,
+                None => {
                     report(Presence::Frozen);
                     return Ok(());
                 }
             }
         }
         report(Presence::Lapsed);
-        sleep(GRACE).await;
+        self.clock.within(GRACE, std::future::pending::<()>()).await;
         report(Presence::Exited);
         Ok(())
     }

@@ -111,13 +111,15 @@ impl State {
         }
         let rule = self.rules.find(&spec.update)?;
         let is_home = placement::home(&spec.name, self.terms.servers) == self.index;
-        Ok(Table {
-            spec: spec.clone(),
-            steps: Sequencer::new(&spec.name, spec.mode()?, version, is_home),
-            storage: Storage::new(spec, range, rule.state_per_value(), self.max_rows, given),
-            rule,
-            torn: false,
-        })
+        let steps = Sequencer::new(&spec.name, spec.mode()?, version, is_home);
+        self.pool.clear();
+        let storage = Storage::new(spec, range, rule.state_per_value(), self.max_rows, given)?;
+        Ok(Table::new(spec.clone(), steps, storage, rule))
+    }
+
+    /// Forgets the pushes that a worker has offered and will not confirm.
+    pub fn drop_offers(&mut self, worker: usize) {
+        self.tables.values_mut().for_each(|table| table.drop_offers(worker));
     }
 
     /// Brings every table up to date with the time and the attendance.
@@ -152,6 +154,7 @@ impl State {
             Query::Pin(floors) => self.pin(now, floors, pins)?,
             Query::Complete => {
                 self.attendance.complete(*worker);
+                self.drop_offers(*worker);
                 self.advance(now);
                 Some(Reply::Done)
             }
@@ -162,7 +165,10 @@ impl State {
                     visit.act(*worker, *action, ids, values, pushed)
                 });
             }
-            Query::Hello { .. } | Query::Write { .. } | Query::Commit { .. } => {
+            Query::Hello { .. }
+            | Query::Write { .. }
+            | Query::Commit { .. }
+            | Query::Sweep { .. } => {
                 return Err(invalid("the request is out of place"));
             }
         };
@@ -240,6 +246,8 @@ impl State {
                 return Ok(None);
             }
         }
+        // A step may have been waiting for an earlier snapshot to go.
+        self.advance(now);
         self.tables.values().try_for_each(Table::check_whole)?;
         pins.extend(self.tables.values().map(Table::pin));
         let standings = self.tables.values().filter(|table| table.spec.in_lockstep()).map(|it| {
@@ -288,6 +296,7 @@ impl Visit<'_> {
         values: &mut Vec<f32>,
         pushed: &mut Option<Outcome>,
     ) -> Result<Option<(Reply, Values)>> {
+        let pool = self.pool;
         match action {
             Action::Arrive { id, step } => {
                 let receipt = self.table.steps.arrive(self.now, Submission { worker, id, step })?;
@@ -301,35 +310,70 @@ impl Visit<'_> {
                 Reply::Version { version: steps.version(), result: None }
             }),
             Action::Push { id, step, weight, then_pull } => {
-                if pushed.is_none() {
-                    *pushed = self.push(Submission { worker, id, step }, weight, ids, values)?;
+                let accept = |table: &mut Table| table.accept(weight, ids, values, pool);
+                self.push(Submission { worker, id, step }, accept, then_pull.then_some(ids), pushed)
+            }
+            Action::Offer { id, step, weight } => {
+                let admission =
+                    self.table.steps.admit(Submission { worker, id, step }, self.attendance)?;
+                if !matches!(admission, Admission::Answer(_)) {
+                    self.table
+                        .offer(worker, id, |table| table.accept(weight, ids, values, pool))?;
                 }
-                let Some(outcome) = *pushed else { return Ok(None) };
-                let waits = then_pull && self.table.spec.in_lockstep();
-                let at_least = if waits { step.saturating_add(1) } else { 0 };
-                self.once_at(at_least, then_pull.then_some(ids), |steps| {
-                    Reply::Receipt(steps.receipt(outcome, step))
-                })
+                Ok(Some((Reply::Done, Values::NONE)))
+            }
+            Action::Confirm { id, step, then_pull } => {
+                let lapsed = || {
+                    Error::new(
+                        ErrorKind::Cancelled,
+                        "the push was dropped while its worker was away",
+                    )
+                };
+                let offered = |table: &mut Table| table.take_offer(worker, id).ok_or_else(lapsed);
+                let answer = self.push(
+                    Submission { worker, id, step },
+                    offered,
+                    then_pull.then_some(ids),
+                    pushed,
+                );
+                if pushed.is_some() || answer.is_err() {
+                    self.table.take_offer(worker, id);
+                }
+                answer
+            }
+            Action::Withdraw { id } => {
+                self.table.take_offer(worker, id);
+                Ok(Some((Reply::Done, Values::NONE)))
             }
         }
     }
 
+    /// Takes the push that `get` gives, if it is admitted, and replies with any values `wanted`.
     fn push(
         &mut self,
         submission: Submission,
-        weight: f32,
-        ids: &[u64],
-        values: &mut Vec<f32>,
-    ) -> Result<Option<Outcome>> {
-        match self.table.steps.admit(submission, self.attendance)? {
-            Admission::Wait => Ok(None),
-            Admission::Answer(outcome) => Ok(Some(outcome)),
-            Admission::Take => {
-                self.table.take(self.now, submission, weight, ids, values)?;
-                self.advance();
-                self.table.check_whole().map(|()| Some(Outcome::Counted))
-            }
-        }
+        get: impl FnOnce(&mut Table) -> Result<Push>,
+        wanted: Option<&[u64]>,
+        pushed: &mut Option<Outcome>,
+    ) -> Result<Option<(Reply, Values)>> {
+        let outcome = match *pushed {
+            Some(outcome) => outcome,
+            None => match self.table.steps.admit(submission, self.attendance)? {
+                Admission::Wait => return Ok(None),
+                Admission::Answer(outcome) => outcome,
+                Admission::Take => {
+                    let push = get(self.table)?;
+                    self.table.steps.take(self.now, submission, push);
+                    self.advance();
+                    self.table.check_untorn()?;
+                    Outcome::Counted
+                }
+            },
+        };
+        *pushed = Some(outcome);
+        let (step, waits) = (submission.step, wanted.is_some() && self.table.spec.in_lockstep());
+        let at_least = if waits { step.saturating_add(1) } else { 0 };
+        self.once_at(at_least, wanted, |steps| Reply::Receipt(steps.receipt(outcome, step)))
     }
 
     /// Replies, with the values if they are `wanted`, once the table is at `version`.

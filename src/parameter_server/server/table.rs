@@ -1,5 +1,6 @@
 //! One slice of a table: its steps, joined to its values.
 
+use std::collections::HashMap;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::time::Duration;
@@ -9,8 +10,8 @@ use crate::parameter_server::attendance::Attendance;
 use crate::parameter_server::checkpoint::manifest::{SavedSlice, SavedTable};
 use crate::parameter_server::declaration::Spec;
 use crate::parameter_server::rule::Rule;
-use crate::parameter_server::steps::{Sequencer, Submission};
-use crate::parameter_server::storage::{Push, Snapshot, Storage};
+use crate::parameter_server::steps::{PushId, Sequencer};
+use crate::parameter_server::storage::{Push, Reservation, Snapshot, Storage};
 use crate::parameter_server::{check_weight, invalid, wire};
 use crate::{Error, ErrorKind, Result};
 
@@ -18,9 +19,13 @@ pub(super) struct Table {
     pub spec: Spec,
     pub steps: Sequencer<Push>,
     pub storage: Storage,
-    pub rule: Arc<dyn Rule>,
+    rule: Arc<dyn Rule>,
     /// A step stopped half way, so the values belong to no version.
-    pub torn: bool,
+    torn: bool,
+    /// Why a step that has ended cannot be applied yet.
+    shortage: Option<Error>,
+    /// Pushes that other slices may still refuse, by worker and handle, with their numbers.
+    offers: HashMap<(usize, u64), (u64, Push)>,
 }
 
 /// The values of a reply.
@@ -41,10 +46,21 @@ impl Values {
 }
 
 impl Table {
+    pub fn new(spec: Spec, steps: Sequencer<Push>, storage: Storage, rule: Arc<dyn Rule>) -> Self {
+        Self { spec, steps, storage, rule, torn: false, shortage: None, offers: HashMap::new() }
+    }
+
     /// Ends the step if it is time, and applies what has ended.
     pub fn advance(&mut self, now: Duration, attendance: &Attendance, pool: &Pool) {
         self.steps.advance(now, attendance);
+        self.shortage = None;
         while let Some(mut pushes) = self.steps.next_due() {
+            if let Err(error) = pool.yielding_to(|| self.storage.prepare(&mut pushes)) {
+                self.shortage = Some(
+                    error.during("a step must copy values that a checkpoint or a reply is using"),
+                );
+                return self.steps.postpone(pushes);
+            }
             let step = || self.storage.step(&self.spec, &*self.rule, &mut pushes);
             if catch_unwind(AssertUnwindSafe(step)).is_err() {
                 self.torn = true;
@@ -54,19 +70,25 @@ impl Table {
         }
     }
 
-    pub fn check_whole(&self) -> Result<()> {
+    pub fn check_untorn(&self) -> Result<()> {
         self.steps.failure().filter(|_| self.torn).cloned().map_or(Ok(()), Err)
     }
 
-    /// Takes an admitted push out of `values`, unless it does not fit the slice.
-    pub fn take(
+    /// Whether the values are those of the present version.
+    pub fn check_whole(&self) -> Result<()> {
+        self.check_untorn()?;
+        self.shortage.clone().map_or(Ok(()), Err)
+    }
+
+    /// Makes a push of `values`, unless the slice refuses it. Dropping it leaves no trace.
+    pub fn accept(
         &mut self,
-        now: Duration,
-        submission: Submission,
         weight: f32,
         ids: &[u64],
         values: &mut Vec<f32>,
-    ) -> Result<()> {
+        pool: &Pool,
+    ) -> Result<Push> {
+        self.check_whole()?;
         check_weight(weight)?;
         let needed = match &self.storage {
             Storage::Dense(run) => run.values.len(),
@@ -76,11 +98,36 @@ impl Table {
             return Err(invalid(format!("the push has {} values, not {needed}", values.len())));
         }
         let rows = match &mut self.storage {
-            Storage::Dense(_) => Vec::new(),
-            Storage::Sparse(rows) => rows.numbers(ids)?,
+            Storage::Dense(_) => Reservation::default(),
+            Storage::Sparse(rows) => pool.yielding_to(|| rows.reserve(ids))?,
         };
-        self.steps.take(now, submission, Push { weight, rows, values: std::mem::take(values) });
+        Ok(Push { weight, rows, values: std::mem::take(values) })
+    }
+
+    /// Keeps a push aside, unless this offer is a repeat or has been overtaken.
+    pub fn offer(
+        &mut self,
+        worker: usize,
+        id: PushId,
+        accept: impl FnOnce(&mut Self) -> Result<Push>,
+    ) -> Result<()> {
+        let key = (worker, id.handle);
+        if self.offers.get(&key).is_none_or(|(number, _)| *number < id.number) {
+            self.offers.remove(&key);
+            let push = accept(self)?;
+            self.offers.insert(key, (id.number, push));
+        }
         Ok(())
+    }
+
+    pub fn take_offer(&mut self, worker: usize, id: PushId) -> Option<Push> {
+        let key = (worker, id.handle);
+        self.offers.get(&key).filter(|(number, _)| *number == id.number)?;
+        self.offers.remove(&key).map(|(_, push)| push)
+    }
+
+    pub fn drop_offers(&mut self, worker: usize) {
+        self.offers.retain(|(from, _), _| *from != worker);
     }
 
     /// The whole of a dense slice, or the rows `ids`.
@@ -90,8 +137,8 @@ impl Table {
             Storage::Dense(run) => Ok(Values::Shared(run.values.clone())),
             Storage::Sparse(rows) => {
                 wire::check_size(ids.len(), ids.len() * rows.width(), limit)?;
-                let mut values = pool.take(ids.len() * rows.width());
-                rows.read(ids, &mut values)?;
+                let mut values = pool.take(ids.len() * rows.width())?;
+                pool.yielding_to(|| rows.read(ids, &mut values))?;
                 Ok(Values::Pooled(values))
             }
         }

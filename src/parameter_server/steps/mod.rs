@@ -126,6 +126,11 @@ impl<P> Sequencer<P> {
         self.due.pop_front()
     }
 
+    /// Puts back a step that cannot be applied yet.
+    pub fn postpone(&mut self, pushes: Vec<P>) {
+        self.due.push_front(pushes);
+    }
+
     /// There are no more steps after this.
     pub fn fail(&mut self, error: Error) {
         self.held.clear();

@@ -2,16 +2,19 @@
 
 mod rows;
 
+use std::cmp::Reverse;
+use std::collections::BinaryHeap;
 use std::ops::Range;
 use std::sync::Arc;
 
 use bytemuck::{cast_slice, cast_slice_mut};
 
-pub(super) use rows::{Arena, Row, Rows};
+pub(super) use rows::{Arena, Reservation, Row, Rows};
 
 use super::arrays;
 use super::declaration::{Combine, Shape, Spec};
 use super::rule::Rule;
+use crate::Result;
 use crate::reduce::{Op, Scalar, kernel};
 
 /// Dense values are combined and updated this many at a time, while they are in the cache.
@@ -20,8 +23,8 @@ const BLOCK: usize = 2048;
 /// A push that a server has accepted.
 pub(super) struct Push {
     pub weight: f32,
-    /// The numbers of the rows that `values` is for. Empty for a dense table.
-    pub rows: Vec<u32>,
+    /// The rows that `values` is for. Empty for a dense table.
+    pub rows: Reservation,
     pub values: Vec<f32>,
 }
 
@@ -71,17 +74,17 @@ impl Storage {
         state_per_value: usize,
         max_rows: usize,
         given: Option<Vec<f32>>,
-    ) -> Self {
-        match spec.shape {
+    ) -> Result<Self> {
+        Ok(match spec.shape {
             Shape::Sparse { width } => {
                 Self::Sparse(Rows::new(width, state_per_value, spec.initial, max_rows))
             }
             Shape::Dense { .. } => Self::Dense(Run {
                 start: range.start,
-                state: Arc::new(arrays::zeroed(range.len() * state_per_value)),
-                values: Arc::new(given.unwrap_or_else(|| spec.initial.elements(range))),
+                state: Arc::new(arrays::zeroed_huge(range.len() * state_per_value)?),
+                values: Arc::new(given.map_or_else(|| spec.initial.elements(range), Ok)?),
             }),
-        }
+        })
     }
 
     pub fn snapshot(&self) -> Snapshot {
@@ -91,8 +94,20 @@ impl Storage {
         }
     }
 
-    /// Combines `pushes` in the order given, and updates each value once. Their values are used
-    /// as scratch space. A mean of no weight changes nothing.
+    /// Does all that can fail of a step, and changes no value. It may be repeated.
+    pub fn prepare(&mut self, pushes: &mut [Push]) -> Result<()> {
+        match self {
+            Self::Dense(run) => {
+                [&mut run.values, &mut run.state].into_iter().try_for_each(arrays::unshare)
+            }
+            Self::Sparse(rows) => {
+                pushes.iter_mut().try_for_each(|push| rows.redeem(&mut push.rows))
+            }
+        }
+    }
+
+    /// Combines prepared `pushes` in the order given, and updates each value once. Their values
+    /// are used as scratch space. A mean of no weight changes nothing.
     pub fn step(&mut self, spec: &Spec, rule: &dyn Rule, pushes: &mut [Push]) {
         let weight: f32 = pushes.iter().map(|push| push.weight).sum();
         let divisor = if spec.combine == Combine::Sum { 1.0 } else { weight };
@@ -133,29 +148,31 @@ impl Step<'_> {
 
     fn sparse(&self, rows: &mut Rows, pushes: &mut [Push]) {
         let width = rows.width();
-        // Sorting gathers each row's mentions, in the order of the pushes and then of their ids.
-        let mut mentions = Vec::with_capacity(pushes.iter().map(|push| push.rows.len()).sum());
-        for (index, push) in pushes.iter().enumerate() {
-            mentions
-                .extend(push.rows.iter().zip(0_u32..).map(|(row, at)| (*row, index as u32, at)));
-        }
-        mentions.sort_unstable();
+        // Merging gathers each row's mentions, in the order of the pushes and then of their ids.
+        let mention = |pushes: &[Push], index: usize, nth: usize| {
+            pushes[index].rows.mentions.get(nth).map(|&(row, at)| Reverse((row, index, nth, at)))
+        };
+        let mut next: BinaryHeap<_> =
+            (0..pushes.len()).filter_map(|index| mention(pushes, index, 0)).collect();
 
         let mut total = vec![0.0; width];
-        for mentions in mentions.chunk_by(|a, b| a.0 == b.0) {
+        while let Some(&Reverse((row, ..))) = next.peek() {
             total.fill(0.0);
             let mut weight = 0.0;
-            for &(_, index, at) in mentions {
-                let push = &mut pushes[index as usize];
+            while let Some(&Reverse((_, index, nth, at))) = next.peek().filter(|it| it.0.0 == row) {
+                next.pop();
+                next.extend(mention(pushes, index, nth + 1));
+                let push = &mut pushes[index];
                 let values = &mut push.values[at as usize * width..][..width];
                 add(&mut total, self.weighed(values, push.weight));
+                // Where this matters, a worker has added up each pusher's repeats already.
                 weight += push.weight;
             }
             // A row left out of a push has a gradient of zero there, but no value to average.
             let divisor = if self.combine == Combine::WeightedMean { weight } else { self.divisor };
             if divisor > 0.0 {
                 divide(&mut total, divisor);
-                let (values, state) = rows.row_mut(mentions[0].0);
+                let (values, state) = rows.row_mut(row);
                 self.rule.apply(self.settings, values, state, &total);
             }
         }

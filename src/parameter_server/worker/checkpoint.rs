@@ -1,16 +1,15 @@
-//! Leading the servers through a checkpoint: pin, write, commit.
+//! Leading the servers through a checkpoint: sweep, pin, write, commit.
 
 use std::collections::BTreeMap;
-use std::time::Instant;
 
-use futures_util::future::try_join_all;
+use futures_util::future::{join_all, try_join_all};
 
 use super::Worker;
-use super::client::{Client, Socket};
+use super::client::{Arrays, Client, Socket};
 use crate::parameter_server::checkpoint::check_name;
 use crate::parameter_server::checkpoint::manifest::SavedTable;
 use crate::parameter_server::wire::{self, Query, Reply, Standing};
-use crate::{Result, runtime};
+use crate::{ErrorKind, Result, runtime};
 
 /// What a checkpoint holds.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -45,13 +44,28 @@ impl Worker {
     async fn save(&self, name: String) -> Result<Checkpoint> {
         check_name(&name)?;
         let (clients, attempt) = (self.clients().await?, u64::from_le_bytes(runtime::random()?));
+        let sweep = async |only| {
+            clients[0].call(&Query::Sweep { name: name.clone(), only }, Arrays::default()).await
+        };
+        // What killed attempts have left may be all that keeps the disk full.
+        sweep(None).await?;
+        let saved = self.attempt(clients, name.clone(), attempt).await;
+        // A silent server is not waited for twice. The next save removes what stays.
+        if saved.as_ref().is_err_and(|error| error.kind() != ErrorKind::Timeout) {
+            let _ = sweep(Some(attempt)).await;
+        }
+        saved
+    }
+
+    async fn attempt(&self, clients: &[Client], name: String, attempt: u64) -> Result<Checkpoint> {
         let mut streams = try_join_all(clients.iter().map(Client::open)).await?;
         self.pin(clients, &mut streams).await?;
 
         let mut tables = BTreeMap::<String, SavedTable>::new();
         let write = Query::Write { name: name.clone(), attempt };
-        for reply in ask_all(clients, &mut streams, &write).await? {
-            let Reply::Written(parts) = reply else { return Err(wire::unexpected_reply()) };
+        // All are heard out even if one fails, so that none is still writing during the sweep.
+        for reply in join_all(ask_all(clients, &mut streams, &write)).await {
+            let Reply::Written(parts) = reply? else { return Err(wire::unexpected_reply()) };
             for mut part in parts {
                 let slices = std::mem::take(&mut part.slices);
                 let table = tables.entry(part.spec.name.clone()).or_insert(part);
@@ -71,10 +85,10 @@ impl Worker {
     /// Has the servers take snapshots until they agree on the version of each table that must.
     /// A snapshot copies nothing, so this is quick even while steps go on.
     async fn pin(&self, clients: &[Client], streams: &mut [Socket]) -> Result<()> {
-        let (began, mut floors) = (Instant::now(), Vec::new());
+        let (began, mut floors) = (self.caller().clock.now(), Vec::new());
         loop {
             let (mut newest, mut agreed) = (BTreeMap::<String, Standing>::new(), true);
-            for reply in ask_all(clients, streams, &Query::Pin(floors)).await? {
+            for reply in try_join_all(ask_all(clients, streams, &Query::Pin(floors))).await? {
                 let Reply::Pinned(standings) = reply else { return Err(wire::unexpected_reply()) };
                 for standing in standings {
                     let best = newest.entry(standing.table.clone()).or_insert(standing.clone());
@@ -93,11 +107,10 @@ impl Worker {
     }
 }
 
-async fn ask_all(
+fn ask_all(
     clients: &[Client],
     streams: &mut [Socket],
     request: &Query,
-) -> Result<Vec<Reply>> {
-    let calls = clients.iter().zip(streams).map(|(client, stream)| client.call_on(stream, request));
-    try_join_all(calls.collect::<Vec<_>>()).await
+) -> Vec<impl Future<Output = Result<Reply>>> {
+    clients.iter().zip(streams).map(|(client, stream)| client.call_on(stream, request)).collect()
 }

@@ -5,13 +5,14 @@
 
 use std::io;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use parking_lot::Mutex;
 use tokio::io::{AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::TcpStream;
 use tokio::time::{sleep, timeout};
 
+use crate::parameter_server::clock::AwakeClock;
 use crate::parameter_server::wire::{self, Asked, Preamble, Query, Record, Reply, Terms};
 use crate::parameter_server::{arrays, whereabouts};
 use crate::rendezvous::{Store, retry};
@@ -36,6 +37,7 @@ pub(super) struct Caller {
     pub settings: Settings,
     pub store: Arc<dyn Store>,
     pub endpoint: Arc<Endpoint>,
+    pub clock: Arc<AwakeClock>,
 }
 
 /// The arrays of a request, and the place for those of its reply.
@@ -64,15 +66,12 @@ impl Caller {
         work: impl Future<Output = Result<T>>,
         late: impl FnOnce() -> String,
     ) -> Result<T> {
-        let timed = {
-            let _inside = self.endpoint.runtime().enter();
-            timeout(limit, work)
-        };
-        timed.await.unwrap_or_else(|_| Err(Error::new(ErrorKind::Timeout, late())))
+        let outcome = self.clock.within(limit, work).await;
+        outcome.unwrap_or_else(|| Err(Error::new(ErrorKind::Timeout, late())))
     }
 
     /// Finds a server and takes a seat there. It runs on the background thread.
-    pub async fn connect(self: Arc<Self>, server: usize, deadline: Instant) -> Result<Client> {
+    pub async fn connect(self: Arc<Self>, server: usize, deadline: Duration) -> Result<Client> {
         let client = async {
             let (contact, stream) = self.find(server, deadline).await?;
             let (stream, reply) = self.greet(stream).await?;
@@ -86,15 +85,15 @@ impl Caller {
         client.await.map_err(|error| error.during(format_args!("server {server}")))
     }
 
-    async fn find(&self, server: usize, deadline: Instant) -> Result<(Contact, Socket)> {
+    async fn find(&self, server: usize, deadline: Duration) -> Result<(Contact, Socket)> {
         let (job, mut pause) = (&self.settings.job, Duration::from_millis(5));
         let key = Record::key(job, server);
         loop {
-            let record = retry(deadline, || self.store.get(&key)).await?;
+            let record = self.clock.by(deadline, |end| retry(end, || self.store.get(&key))).await?;
             let cause = match record.and_then(|bytes| Record::decode(&bytes)) {
                 None => format!("job {job:?} has no such server in {}", self.store.location()),
                 Some(Record { contact }) => {
-                    match self.dial(&contact, deadline.min(Instant::now() + FIRST_DIAL)).await {
+                    match self.dial(&contact, deadline.min(self.clock.now() + FIRST_DIAL)).await {
                         Ok(stream) => return Ok((contact, stream)),
                         Err(DialError::Incompatible(why)) => {
                             return Err(Error::new(ErrorKind::Connect, why));
@@ -103,7 +102,7 @@ impl Caller {
                     }
                 }
             };
-            if Instant::now() + pause > deadline {
+            if self.clock.now() + pause > deadline {
                 let limit = self.settings.connect_timeout;
                 let text = format!("not found in {limit:.1?} (ALLHANDS_CONNECT_TIMEOUT): {cause}");
                 return Err(Error::new(ErrorKind::Connect, text));
@@ -113,9 +112,9 @@ impl Caller {
         }
     }
 
-    async fn dial(&self, contact: &Contact, deadline: Instant) -> Result<Socket, DialError> {
-        let stream = self.endpoint.dial(contact, wire::door(contact), self.worker, deadline).await;
-        stream.map(BufReader::new)
+    async fn dial(&self, contact: &Contact, deadline: Duration) -> Result<Socket, DialError> {
+        let dial = |end| self.endpoint.dial(contact, wire::door(contact), self.worker, end);
+        self.clock.by(deadline, dial).await.map(BufReader::new)
     }
 
     async fn greet(&self, mut stream: Socket) -> Result<(Socket, Reply)> {
@@ -135,7 +134,7 @@ impl Caller {
                 && stream.write_u8(0).await.is_ok()
             {}
             stream = loop {
-                let deadline = Instant::now() + self.settings.timeout;
+                let deadline = self.clock.now() + self.settings.timeout;
                 let Ok(stream) = self.dial(&contact, deadline).await else { return };
                 match self.greet(stream).await {
                     Ok((stream, _)) => break stream,
@@ -219,7 +218,7 @@ impl Client {
     async fn dial(&self) -> Result<Socket> {
         let (caller, contact) = (self.caller.clone(), self.contact.clone());
         let dial = async move {
-            let dialled = caller.dial(&contact, Instant::now() + caller.settings.timeout).await;
+            let dialled = caller.dial(&contact, caller.clock.now() + caller.settings.timeout).await;
             dialled.map_err(|error| match error {
                 DialError::Gone(why) => Error::new(ErrorKind::Exited, format!("it is gone: {why}")),
                 error => Error::new(ErrorKind::Timeout, format!("it cannot be reached: {error}")),

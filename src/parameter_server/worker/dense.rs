@@ -29,7 +29,9 @@ impl DenseTable {
     ///
     /// # Errors
     /// [`Argument`](crate::ErrorKind::Argument) for a wrong length, a negative weight, a worker
-    /// that has completed, or a version that a synchronous table is not at. The step is unharmed.
+    /// that has completed, or a version that a synchronous table is not at.
+    /// [`System`](crate::ErrorKind::System) if a server has no memory for it. A push that one
+    /// server refuses is applied on none, and the step is unharmed.
     ///
     /// # Cancel safety
     /// A push that fails or is dropped may have reached some slices. If the next push through this
@@ -52,7 +54,8 @@ impl DenseTable {
         self.0.table.pull(at_least, &[], output).await
     }
 
-    /// Pushes, waits for that step to end, and pulls. It takes one trip, except for a quorum table.
+    /// Pushes, waits for that step to end, and pulls. The pull needs no trip of its own, except for a
+    /// quorum table.
     ///
     /// # Errors
     /// Those of [`push`](Self::push) and [`pull`](Self::pull).

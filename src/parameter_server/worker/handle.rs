@@ -3,17 +3,18 @@
 
 use std::borrow::Cow;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::Duration;
 
-use futures_util::future::try_join_all;
+use futures_util::future::{join_all, try_join_all};
 
 use super::Worker;
 use super::client::{Arrays, Client};
 use crate::parameter_server::declaration::{Initial, Shape, Spec};
 use crate::parameter_server::placement::{self, Slice};
 use crate::parameter_server::steps::{PushId, StepResult};
+use crate::parameter_server::storage::add;
 use crate::parameter_server::wire::{self, Action, Query, Reply};
-use crate::parameter_server::{Outcome, Receipt, check_weight, invalid};
+use crate::parameter_server::{Combine, Outcome, Receipt, arrays, check_weight, invalid};
 use crate::{Error, ErrorKind, Result, runtime};
 
 #[derive(Debug)]
@@ -21,7 +22,7 @@ pub(super) struct Handle {
     pub table: Arc<Remote>,
     pub declared_at: u64,
     last_push: PushId,
-    /// The step of the last push, if it never got its answer.
+    /// The step of the last push, if it never got its answer and some slice may have taken it.
     unanswered: Option<u64>,
 }
 
@@ -78,32 +79,91 @@ impl Handle {
         weight: f32,
         output: Option<&mut [f32]>,
     ) -> Result<Receipt> {
-        let table = &self.table;
-        let push = async {
-            check_weight(weight)?;
-            output.iter().try_for_each(|output| table.check_length("output", ids, output))?;
-            table.check_length("gradient", ids, gradient)?;
-            let clients = table.worker.clients().await?;
-            let parts = table.parts(clients, ids, gradient)?;
-            if self.unanswered.replace(step) != Some(step) {
-                self.last_push.number += 1;
-            }
-            let (id, then_pull) = (self.last_push, output.is_some() && !table.spec.has_rounds());
-            let push = Action::Push { id, step, weight, then_pull };
-            let receipt = match output {
-                output if table.spec.has_rounds() => {
-                    let mut receipt = table.enter_round(clients, id, step, push, &parts).await?;
-                    if let Some(output) = output {
-                        receipt.version = table.try_pull(step + 1, ids, output).await?;
-                    }
-                    receipt
-                }
-                output => worst(table.ask(clients, None, push, &parts, output).await?)?,
-            };
+        let pushed = self.try_push(step, ids, gradient, weight, output).await;
+        pushed.map_err(failed("push to", &self.table.spec))
+    }
+
+    async fn try_push(
+        &mut self,
+        step: u64,
+        ids: &[u64],
+        gradient: &[f32],
+        weight: f32,
+        output: Option<&mut [f32]>,
+    ) -> Result<Receipt> {
+        let table = self.table.clone();
+        check_weight(weight)?;
+        output.iter().try_for_each(|output| table.check_length("output", ids, output))?;
+        table.check_length("gradient", ids, gradient)?;
+        let clients = table.worker.clients().await?;
+        let parts = table.parts(clients, ids, gradient)?;
+        if self.unanswered != Some(step) {
             self.unanswered = None;
-            Ok(receipt)
+            self.last_push.number += 1;
+        }
+        let receipt = if table.spec.has_rounds() {
+            let mut receipt = self.enter_round(clients, step, weight, &parts).await?;
+            if let Some(output) = output {
+                receipt.version = table.try_pull(step + 1, ids, output).await?;
+            }
+            receipt
+        } else {
+            self.deliver(clients, None, step, weight, &parts, output).await?
         };
-        push.await.map_err(failed("push to", &table.spec))
+        self.unanswered = None;
+        Ok(receipt)
+    }
+
+    /// Leaves the push with every slice, and only then arrives in the round.
+    async fn enter_round(
+        &mut self,
+        clients: &[Client],
+        step: u64,
+        weight: f32,
+        parts: &[Part<'_>],
+    ) -> Result<Receipt> {
+        let (version, result) = self.table.news(clients, 0).await?;
+        if version <= step {
+            let left = self.deliver(clients, result, step, weight, parts, None).await?;
+            if left.outcome == Outcome::Duplicate {
+                return Ok(left);
+            }
+        }
+        let arrive = Action::Arrive { id: self.last_push, step };
+        worst(vec![self.table.ask_home(clients, arrive).await?])
+    }
+
+    /// Gives the push to every slice, or to none if one refuses it.
+    async fn deliver(
+        &mut self,
+        clients: &[Client],
+        result: Option<StepResult>,
+        step: u64,
+        weight: f32,
+        parts: &[Part<'_>],
+        mut output: Option<&mut [f32]>,
+    ) -> Result<Receipt> {
+        let (table, id, then_pull) = (&self.table, self.last_push, output.is_some());
+        if parts.len() == 1 {
+            self.unanswered = Some(step);
+            let push = Action::Push { id, step, weight, then_pull };
+            return worst(table.ask(clients, result, push, parts, output).await?);
+        }
+        let offer = table.request(result, Action::Offer { id, step, weight });
+        let (confirm, empty) =
+            (Action::Confirm { id, step, then_pull }, vec![Part::default(); parts.len()]);
+        let mut is_repeat = false;
+        loop {
+            table.offer(clients, &offer, id, parts).await?;
+            self.unanswered = Some(step);
+            match table.ask(clients, None, confirm, &empty, output.as_deref_mut()).await {
+                // A server took this worker for gone, and dropped the offer.
+                Err(error) if error.kind() == ErrorKind::Cancelled && !is_repeat => {
+                    is_repeat = true
+                }
+                replies => return worst(replies?),
+            }
+        }
     }
 }
 
@@ -133,6 +193,32 @@ impl Remote {
         Err(invalid(format!("the {what} has {given} values, but must have {needed}")))
     }
 
+    /// One pusher's rows with those for the same id added up, where the servers would otherwise
+    /// give each a weight of its own. `None` if they can go as they are.
+    pub fn without_repeats(
+        &self,
+        ids: &[u64],
+        values: &[f32],
+    ) -> Result<Option<(Vec<u64>, Vec<f32>)>> {
+        if self.spec.combine != Combine::WeightedMean || values.len() != self.length(ids) {
+            return Ok(None);
+        }
+        let (width, mut order) = (self.width(), arrays::with_capacity(ids.len())?);
+        order.extend(ids.iter().copied().zip(0_usize..));
+        order.sort_unstable();
+        let repeats = order.chunk_by(|a, b| a.0 == b.0);
+        let count = repeats.clone().count();
+        if count == ids.len() {
+            return Ok(None);
+        }
+        let (mut ids, mut sums) = (arrays::with_capacity(count)?, arrays::zeroed(count * width)?);
+        for (repeats, sum) in repeats.zip(sums.chunks_exact_mut(width)) {
+            ids.push(repeats[0].0);
+            repeats.iter().for_each(|(_, at)| add(sum, &values[at * width..][..width]));
+        }
+        Ok(Some((ids, sums)))
+    }
+
     pub async fn pull(&self, at_least: u64, ids: &[u64], output: &mut [f32]) -> Result<u64> {
         self.try_pull(at_least, ids, output).await.map_err(failed("pull from", &self.spec))
     }
@@ -143,16 +229,17 @@ impl Remote {
         let clients = self.worker.clients().await?;
         let limit = clients[0].terms.max_request_bytes * clients.len();
         wire::check_size(0, self.length(ids), limit).map_err(failed("pull from", &self.spec))?;
-        let mut values = vec![0.0; self.length(ids)];
+        let mut values =
+            arrays::zeroed(self.length(ids)).map_err(failed("pull from", &self.spec))?;
         Ok(super::Pulled { version: self.pull(at_least, ids, &mut values).await?, values })
     }
 
     async fn try_pull(&self, mut at_least: u64, ids: &[u64], output: &mut [f32]) -> Result<u64> {
         self.check_length("output", ids, output)?;
-        let (clients, began) = (self.worker.clients().await?, Instant::now());
+        let (clients, began) = (self.worker.clients().await?, self.worker.caller().clock.now());
         let parts = self.parts(clients, ids, &[])?;
         let scattered = !self.is_dense() && parts.len() > 1;
-        let mut gathered = vec![0.0; if scattered { output.len() } else { 0 }];
+        let mut gathered = arrays::zeroed(if scattered { output.len() } else { 0 })?;
         loop {
             let target = if scattered { &mut gathered[..] } else { &mut *output };
             let result = self.news(clients, at_least).await?.1;
@@ -171,23 +258,28 @@ impl Remote {
         }
     }
 
-    /// Leaves `push` with every slice, and only then arrives in the round.
-    async fn enter_round(
+    /// Has every slice keep its part aside. If one does not, the others let go of theirs.
+    async fn offer(
         &self,
         clients: &[Client],
+        offer: &Query,
         id: PushId,
-        step: u64,
-        push: Action,
         parts: &[Part<'_>],
-    ) -> Result<Receipt> {
-        let (version, result) = self.news(clients, 0).await?;
-        if version <= step {
-            let left = worst(self.ask(clients, result, push, parts, None).await?)?;
-            if left.outcome == Outcome::Duplicate {
-                return Ok(left);
-            }
-        }
-        worst(vec![self.ask_home(clients, Action::Arrive { id, step }).await?])
+    ) -> Result<()> {
+        let holders: Vec<_> = self.slices.iter().map(|slice| &clients[slice.server]).collect();
+        let offers = holders.iter().zip(parts).map(|(holder, Part { ids, values })| {
+            holder.call(offer, Arrays { ids, values, output: &mut [] })
+        });
+        let replies = join_all(offers.collect::<Vec<_>>()).await;
+        let Some(refusal) = replies.iter().find_map(|reply| reply.as_ref().err()) else {
+            return Ok(());
+        };
+        let withdraw = self.request(None, Action::Withdraw { id });
+        let keepers = holders.iter().zip(&replies).filter(|(_, reply)| reply.is_ok());
+        let withdrawals = keepers.map(|(holder, _)| holder.call(&withdraw, Arrays::default()));
+        // An offer that stays is never confirmed, and the next one replaces it.
+        join_all(withdrawals.collect::<Vec<_>>()).await;
+        Err(refusal.clone())
     }
 
     /// The version and the result that a quorum table's other slices must hear of.
@@ -236,8 +328,8 @@ impl Remote {
             let mut rows = values.chunks_exact(self.width());
             for id in ids {
                 let part = &mut parts[self.slice_of(*id)];
-                part.ids.to_mut().push(*id);
-                part.values.to_mut().extend_from_slice(rows.next().unwrap_or_default());
+                arrays::extend(part.ids.to_mut(), &[*id])?;
+                arrays::extend(part.values.to_mut(), rows.next().unwrap_or_default())?;
             }
         }
         let limit = clients[0].terms.max_request_bytes;
@@ -282,9 +374,9 @@ impl Remote {
 
 impl Worker {
     /// Ends the search for a moment at which all slices are at one version.
-    pub(super) fn check_patience(&self, began: Instant) -> Result<()> {
+    pub(super) fn check_patience(&self, began: Duration) -> Result<()> {
         let limit = self.caller().settings.timeout;
-        if began.elapsed() < limit {
+        if self.caller().clock.now() < began + limit {
             return Ok(());
         }
         let text =

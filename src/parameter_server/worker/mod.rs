@@ -10,7 +10,7 @@ mod sparse;
 use std::fmt;
 use std::marker::PhantomData;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use futures_util::future::try_join_all;
 use tokio::sync::OnceCell;
@@ -21,6 +21,7 @@ pub use self::dense::DenseTable;
 use self::handle::Handle;
 pub use self::share::{DenseShare, SparseShare};
 pub use self::sparse::{Prefetch, SparseTable};
+use super::clock::AwakeClock;
 use super::declaration::{Initial, Shape, Spec};
 use super::wire::Query;
 use super::{Declaration, blocking};
@@ -94,7 +95,8 @@ impl<W> WorkerBuilder<W> {
         }
         let (store, node) = (store.into_store(settings.secret())?, Node::start(&settings, false)?);
         let (session, endpoint) = (u64::from_le_bytes(runtime::random()?), node.endpoint().clone());
-        let caller = Arc::new(Caller { worker, session, settings, store, endpoint });
+        let clock = AwakeClock::start(endpoint.runtime());
+        let caller = Arc::new(Caller { worker, session, settings, store, endpoint, clock });
         Ok(Worker(Arc::new(Inner { caller, clients: OnceCell::new(), _node: node })))
     }
 }
@@ -197,7 +199,7 @@ impl Worker {
 }
 
 async fn connect(caller: Arc<Caller>) -> Result<Vec<Client>> {
-    let deadline = Instant::now() + caller.settings.connect_timeout;
+    let deadline = caller.clock.now() + caller.settings.connect_timeout;
     let first = caller.clone().connect(0, deadline).await?;
     let others = (1..first.terms.servers).map(|server| caller.clone().connect(server, deadline));
     let mut clients = try_join_all(others).await?;

@@ -12,7 +12,7 @@ use tokio::sync::{Notify, oneshot};
 use super::Pulled;
 use super::handle::{Handle, Remote};
 use crate::parameter_server::storage::{add, divide};
-use crate::parameter_server::{Combine, Receipt};
+use crate::parameter_server::{Combine, Receipt, arrays};
 use crate::types::error::listed;
 use crate::{Error, ErrorKind, Result};
 
@@ -54,7 +54,8 @@ impl DenseShare {
 }
 
 impl SparseShare {
-    /// Pushes all the threads' rows together, with the count of threads as the weight.
+    /// Pushes all the threads' rows together, with the count of threads as the weight. Under
+    /// [`Combine::WeightedMean`], a row's weight is the count of threads that have it.
     ///
     /// # Errors
     /// Those of [`DenseShare::push`].
@@ -64,6 +65,8 @@ impl SparseShare {
         ids: Vec<u64>,
         gradients: Vec<f32>,
     ) -> Result<Receipt> {
+        let summed = self.0.sharers.table.without_repeats(&ids, &gradients)?;
+        let (ids, gradients) = summed.unwrap_or((ids, gradients));
         self.0.push(version, ids, gradients).await
     }
 
@@ -200,10 +203,11 @@ impl Drop for Share {
 
 impl Sharers {
     async fn serve(&self, mut calls: Vec<ShareCall>) {
-        let answers = self.request(&mut calls).await;
-        for (index, call) in calls.into_iter().enumerate() {
-            let answer = answers.as_ref().map(|answers| answers[index].clone());
-            let _ = call.answer.send(answer.map_err(Error::clone));
+        // Each answer is moved, so that a thread never has to copy rows that are its alone.
+        let mut answers = self.request(&mut calls).await.map(Vec::into_iter);
+        for call in calls {
+            let answer = answers.as_mut().map(|it| it.next().expect("each call has an answer"));
+            let _ = call.answer.send(answer.map_err(|error| error.clone()));
         }
     }
 
@@ -214,7 +218,8 @@ impl Sharers {
             let text = format!("threads made different calls: {kind:?} and {:?}", odd.kind);
             return Err(Error::new(ErrorKind::Mismatch, text));
         }
-        let ids: Vec<u64> = calls.iter().flat_map(|call| call.ids.iter().copied()).collect();
+        let mut ids = Vec::new();
+        calls.iter().try_for_each(|call| arrays::extend(&mut ids, &call.ids))?;
         match kind {
             Kind::Push { version } => {
                 let (mut values, mut weight) = (std::mem::take(&mut calls[0].values), count as f32);
@@ -223,7 +228,9 @@ impl Sharers {
                     calls[1..].iter().for_each(|call| add(&mut values, &call.values));
                     divide(&mut values, if means { weight } else { 1.0 });
                 } else {
-                    calls[1..].iter().for_each(|call| values.extend(&call.values));
+                    calls[1..]
+                        .iter()
+                        .try_for_each(|call| arrays::extend(&mut values, &call.values))?;
                     // There each mention of a row carries the push's weight.
                     weight = if means { 1.0 } else { weight };
                 }
@@ -238,10 +245,12 @@ impl Sharers {
                 }
                 let (version, mut rest) = (pulled.version, &pulled.values[..]);
                 let own = calls.iter().map(|call| {
-                    let values = rest.split_off(..table.length(&call.ids)).unwrap_or_default();
-                    Answer::Pulled(Arc::new(Pulled { version, values: values.to_vec() }))
+                    let (mut values, rows) =
+                        (Vec::new(), rest.split_off(..table.length(&call.ids)));
+                    arrays::extend(&mut values, rows.unwrap_or_default())?;
+                    Ok(Answer::Pulled(Arc::new(Pulled { version, values })))
                 });
-                Ok(own.collect())
+                own.collect()
             }
         }
     }

@@ -45,6 +45,8 @@ impl SparseTable {
         gradients: &[f32],
         weight: f32,
     ) -> Result<Receipt> {
+        let summed = self.0.table.without_repeats(ids, gradients)?;
+        let (ids, gradients) = summed.as_ref().map_or((ids, gradients), |(ids, sums)| (ids, sums));
         self.0.push(version, ids, gradients, weight, None).await
     }
 
