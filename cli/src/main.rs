@@ -20,7 +20,7 @@ enum Command {
     Bench(bench::Options),
     /// Kill a launcher's ranks once it has died.
     #[command(hide = true)]
-    Warden,
+    Reaper,
 }
 
 fn main() -> ExitCode {
@@ -28,7 +28,7 @@ fn main() -> ExitCode {
         Command::Run(options) => run::main(&options),
         Command::Store(options) => store::main(&options),
         Command::Bench(options) => bench::main(&options),
-        Command::Warden => Ok(run::warden::main()),
+        Command::Reaper => Ok(run::reaper::main()),
     };
     outcome.unwrap_or_else(|error| {
         say(format_args!("{error:#}"));

@@ -3,10 +3,10 @@
 mod nodes;
 mod output;
 mod rank;
+pub mod reaper;
 mod recording;
 mod signals;
 mod supervisor;
-pub mod warden;
 
 use crate::{say, setting, store};
 use anyhow::{Context, Result, bail, ensure};

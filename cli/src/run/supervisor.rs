@@ -3,7 +3,7 @@
 use super::nodes::{Nodes, Progress, Published};
 use super::rank::{Identity, Process};
 use super::signals::{self, Signals};
-use super::{Failure, Options, warden::Warden};
+use super::{Failure, Options, reaper::Reaper};
 use crate::say;
 use anyhow::{Context, Result};
 use rustix::process::{Signal, getpid, kill_process};
@@ -33,7 +33,7 @@ enum Fate {
 pub struct Supervisor<'a> {
     options: &'a Options,
     environment: Vec<(&'static str, OsString)>,
-    warden: Warden,
+    reaper: Reaper,
     running: Vec<Identity>,
     exits: JoinSet<(Process, io::Result<ExitStatus>)>,
     clearing: JoinSet<Identity>,
@@ -58,7 +58,7 @@ impl<'a> Supervisor<'a> {
         Ok(Self {
             options,
             environment,
-            warden: Warden::start().context("cannot start the process that guards the ranks")?,
+            reaper: Reaper::start().context("cannot start the process that guards the ranks")?,
             running: Vec::new(),
             exits: JoinSet::new(),
             clearing: JoinSet::new(),
@@ -108,7 +108,7 @@ impl<'a> Supervisor<'a> {
                     self.pass_on(signal);
                 }
                 Some(Ok((process, status))) = self.exits.join_next() => self.exited(process, &status),
-                Some(Ok(identity)) = self.clearing.join_next() => self.warden.forget(identity.group),
+                Some(Ok(identity)) = self.clearing.join_next() => self.reaper.forget(identity.group),
                 Ok(()) = reports.changed() => self.others = reports.borrow().clone(),
                 () = &mut following, if !alone => {
                     alone = true;
@@ -151,7 +151,7 @@ impl<'a> Supervisor<'a> {
     fn start(&mut self, rank: usize, replacement: usize) {
         match Process::start(self.options, &self.environment, rank, replacement) {
             Ok(process) => {
-                self.warden.watch(process.identity.group);
+                self.reaper.watch(process.identity.group);
                 self.running.push(process.identity);
                 self.exits.spawn(process.exited());
             }

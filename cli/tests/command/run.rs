@@ -134,7 +134,7 @@ fn a_job_under_nohup_survives_a_hangup() {
 #[test]
 fn killing_the_launcher_leaves_no_process_behind() {
     let scratch = Scratch::new();
-    // Signals are passed on only once all ranks have been started and handed to the warden.
+    // Signals are passed on only once all ranks have been started and handed to the reaper.
     let script = "trap '' USR1; sleep 600 & echo $! > child$R
         trap 'echo > heard' USR1; echo $$ > rank$R; while :; do wait; done";
     let job = start(&mut scratch.run("-n 2", script));

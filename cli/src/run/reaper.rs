@@ -27,12 +27,12 @@ pub fn main() -> ExitCode {
 }
 
 /// The launcher's end. Dropping it kills the groups that are still watched.
-pub(super) struct Warden(Child);
+pub(super) struct Reaper(Child);
 
-impl Warden {
+impl Reaper {
     pub fn start() -> io::Result<Self> {
         let mut command = Command::new(std::env::current_exe()?);
-        command.arg("warden").stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null());
+        command.arg("reaper").stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null());
         // In a group of its own, it outlives a kill aimed at the launcher's group.
         command.process_group(0).spawn().map(Self)
     }
@@ -47,13 +47,13 @@ impl Warden {
 
     fn tell(&self, verb: &str, group: Pid) {
         if let Some(mut input) = self.0.stdin.as_ref() {
-            // Losing the warden is no reason to stop a healthy job.
+            // Losing the reaper is no reason to stop a healthy job.
             let _ = input.write_all(format!("{verb} {}\n", group.as_raw_nonzero()).as_bytes());
         }
     }
 }
 
-impl Drop for Warden {
+impl Drop for Reaper {
     fn drop(&mut self) {
         // Waiting closes its input first.
         let _ = self.0.wait();
