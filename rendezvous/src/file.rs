@@ -1,5 +1,5 @@
 //! A folder with a file for each key. It takes no locks, so it works on NFS: a value is written
-//! under a temporary name and then renamed.
+//! under a temporary name, flushed to the server and then renamed.
 
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Read, Write};
@@ -11,8 +11,8 @@ use async_trait::async_trait;
 
 use crate::backend::Backend;
 use crate::error::{Result, StoreError, StoreErrorKind};
-use crate::name;
 use crate::store::{MAX_VALUE, check_length};
+use crate::{name, os};
 
 pub(crate) struct Folder {
     path: PathBuf,
@@ -65,10 +65,21 @@ impl Backend for Folder {
 fn write(folder: &Path, file: &Path, value: &[u8]) -> io::Result<()> {
     fs::create_dir_all(folder)?;
     let temporary = folder.join(name::temporary());
-    File::create_new(&temporary)?
-        .write_all(value)
+    fill(File::create_new(&temporary)?, value)
         .and_then(|()| fs::rename(&temporary, file))
         .inspect_err(|_| drop(fs::remove_file(&temporary)))
+}
+
+/// A network file system holds writes back. Until it has sent them, other hosts would read an
+/// empty file, and a full quota would not show. The folder needs no sync: no key must outlive a crash.
+fn fill(mut file: File, value: &[u8]) -> io::Result<()> {
+    file.write_all(value)?;
+    match file.sync_all() {
+        // A mount that cannot sync sends the file on closing.
+        Err(error) if matches!(error.kind(), ErrorKind::InvalidInput | ErrorKind::Unsupported) => {}
+        synced => synced?,
+    }
+    os::close(file)
 }
 
 fn read(folder: &Path, file: &Path) -> io::Result<Option<Vec<u8>>> {

@@ -31,6 +31,7 @@ mod into_store;
 mod memory;
 mod name;
 mod open;
+mod os;
 mod prefixed;
 #[cfg(feature = "redis")]
 mod redis;

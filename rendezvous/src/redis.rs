@@ -56,17 +56,18 @@ impl Backend for Redis {
 }
 
 fn classify(error: RedisError) -> StoreError {
+    // The library drops the code of a refused AUTH or SELECT, so only the text tells the cause.
+    const PASSING: [&str; 3] = ["max number of clients", "is busy running", "is loading the"];
     let text = error.to_string();
     let kind = match (error.kind(), error.code()) {
+        _ if PASSING.iter().any(|words| text.contains(words)) => StoreErrorKind::Unavailable,
         (ErrorKind::AuthenticationFailed, _)
         | (_, Some("NOAUTH" | "WRONGPASS" | "NOPERM" | "DENIED")) => StoreErrorKind::Denied,
         (ErrorKind::Io, _)
         | (_, Some("LOADING" | "BUSY" | "TRYAGAIN" | "MASTERDOWN" | "READONLY")) => {
             StoreErrorKind::Unavailable
         }
-        // Only the text tells these apart: the library drops the code of a refused SELECT.
         _ if text.contains("Authentication required") => StoreErrorKind::Denied,
-        _ if text.contains("max number of clients") => StoreErrorKind::Unavailable,
         _ => StoreErrorKind::Invalid,
     };
     StoreError::new(kind, text)

@@ -9,6 +9,8 @@ use std::time::Duration;
 use async_trait::async_trait;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
+use tokio::sync::OnceCell;
+use tokio::time::timeout;
 use url::Url;
 
 use crate::backend::Backend;
@@ -20,12 +22,20 @@ const VALIDATE: u8 = 0;
 const SET: u8 = 1;
 const GET: u8 = 3;
 const CHECK: u8 = 5;
+const COUNT: u8 = 7;
 const DELETE: u8 = 8;
 const MAGIC: u32 = 0x3C85_F7CE;
+/// Before PyTorch 2.2 there was no `VALIDATE`, and every opcode was one lower.
+const OLD_COUNT: u8 = COUNT - 1;
+/// How long a question may go unanswered before we say that no more bytes will come. An old server
+/// serves nobody else meanwhile. Saying so at once would lose the answer behind some proxies.
+const HANG_UP_AFTER: Duration = Duration::from_millis(250);
 
 pub(crate) struct Torch {
     address: String,
     scope: String,
+    /// Set once the server is known to speak the current protocol.
+    current: OnceCell<()>,
 }
 
 impl Torch {
@@ -37,7 +47,7 @@ impl Torch {
             "" => "allhands".to_owned(),
             path => name::encode(path),
         };
-        Ok(Self { address: format!("{host}:{port}"), scope })
+        Ok(Self { address: format!("{host}:{port}"), scope, current: OnceCell::new() })
     }
 
     fn key(&self, name: &str) -> Vec<u8> {
@@ -49,10 +59,28 @@ impl Torch {
     }
 
     async fn send(&self, request: &[&[u8]]) -> Result<TcpStream> {
+        self.current.get_or_try_init(|| self.check_version()).await?;
+        self.connect(&greeted(&request.concat())).await
+    }
+
+    /// An old server takes the greeting and the next four bytes for a key's length, and allocates
+    /// that much. So the first request has one byte only, and leaves that length unfinished.
+    async fn check_version(&self) -> Result<()> {
+        let Err(fault) = count_keys(self.connect(&greeted(&[COUNT])).await?).await else {
+            return Ok(());
+        };
+        // A current server drops a connection that does not begin with the greeting.
+        count_keys(self.connect(&[OLD_COUNT]).await?).await.map_err(|_| fault)?;
+        Err(StoreError::invalid(
+            "the server is a TCPStore from before PyTorch 2.2, which speaks another protocol; \
+             upgrade PyTorch, or set ALLHANDS_STORE to another store",
+        ))
+    }
+
+    async fn connect(&self, first_bytes: &[u8]) -> Result<TcpStream> {
         let mut stream = TcpStream::connect(&self.address).await.map_err(broken)?;
         stream.set_nodelay(true).map_err(broken)?;
-        let bytes = [&[VALIDATE][..], &MAGIC.to_le_bytes(), &request.concat()].concat();
-        stream.write_all(&bytes).await.map_err(broken)?;
+        stream.write_all(first_bytes).await.map_err(broken)?;
         Ok(stream)
     }
 }
@@ -84,6 +112,24 @@ impl Backend for Torch {
             _ => Err(foreign()),
         }
     }
+}
+
+fn greeted(request: &[u8]) -> Vec<u8> {
+    [&[VALIDATE][..], &MAGIC.to_le_bytes(), request].concat()
+}
+
+/// Checks that the server answers a request for its number of keys.
+async fn count_keys(mut stream: TcpStream) -> Result<()> {
+    let silent = timeout(HANG_UP_AFTER, stream.peek(&mut [0])).await.is_err();
+    if silent {
+        stream.shutdown().await.map_err(broken)?;
+    }
+    let count = stream.read_i64_le().await.map_err(|error| match silent {
+        // It closed only because we did.
+        true => StoreError::unavailable("the server did not answer"),
+        false => broken(error),
+    })?;
+    u32::try_from(count).map(drop).map_err(|_| foreign())
 }
 
 fn blob(bytes: &[u8]) -> Vec<u8> {

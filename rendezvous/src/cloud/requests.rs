@@ -19,6 +19,19 @@ use crate::http::client::{builder, failed, kind_of_status, send};
 /// A host that is not in a cloud gets no answer from the address of the metadata service.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 
+/// AWS sends these, and the many spellings of "Throttling", under statuses such as 400.
+const PASSING: [&str; 9] = [
+    "BandwidthLimitExceeded",
+    "IDPCommunicationError",
+    "OperationAborted",
+    "PriorRequestNotComplete",
+    "RequestLimitExceeded",
+    "RequestTimeout",
+    "RequestTimeoutException",
+    "SlowDown",
+    "TooManyRequestsException",
+];
+
 #[derive(Debug)]
 pub(super) struct Connector;
 
@@ -96,7 +109,9 @@ pub(crate) fn judge(status: StatusCode, body: &[u8]) -> Result<()> {
     let kind = match element("Code") {
         Some("NoSuchBucket" | "ContainerNotFound") => StoreErrorKind::Invalid,
         _ if status == StatusCode::NOT_FOUND => return Ok(()),
-        Some("RequestTimeout" | "OperationAborted") => StoreErrorKind::Unavailable,
+        Some(code) if code.contains("Throttl") || PASSING.contains(&code) => {
+            StoreErrorKind::Unavailable
+        }
         Some("ExpiredToken" | "InvalidToken") => StoreErrorKind::Denied,
         _ => kind_of_status(status),
     };

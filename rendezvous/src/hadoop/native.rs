@@ -13,16 +13,17 @@ use url::Url;
 use crate::backend::Backend;
 use crate::error::{Result, StoreError, StoreErrorKind};
 use crate::name;
+use crate::os::spawn_quiet;
 use crate::store::{MAX_VALUE, check_length};
 
 /// hdfs-native shares DataNode connections across the whole process, and a connection hangs while
 /// the runtime that made it is idle. So all calls run on one runtime that is always driven.
 static RUNTIME: LazyLock<std::io::Result<Runtime>> = LazyLock::new(|| {
-    runtime::Builder::new_multi_thread()
-        .worker_threads(1)
-        .thread_name("allhands-hdfs")
-        .enable_all()
-        .build()
+    let mut builder = runtime::Builder::new_multi_thread();
+    builder.worker_threads(1).thread_name("allhands-hdfs").enable_all();
+    // The worker inherits its blocked signals from the thread that starts it.
+    let built = spawn_quiet("allhands-hdfs", move || builder.build())?.join();
+    built.unwrap_or_else(|panic| std::panic::resume_unwind(panic))
 });
 
 /// One quick pass over the NameNodes. Pauses and further attempts are up to the caller.

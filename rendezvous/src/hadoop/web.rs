@@ -17,6 +17,8 @@ use crate::{name, open};
 /// Hadoop 3's ports.
 const DEFAULT_PORT: u16 = 9870;
 const DEFAULT_SECURE_PORT: u16 = 9871;
+/// HttpFS answers reads itself, and cannot replace a file in one step.
+const NO_HTTPFS: &str = "; give a NameNode's address, since an HttpFS gateway is not supported";
 
 pub(crate) struct WebHdfs {
     client: Direct,
@@ -106,7 +108,9 @@ impl WebHdfs {
         let reply = self.request(method.clone(), url.clone(), &[]).await?;
         if reply.status != StatusCode::TEMPORARY_REDIRECT {
             if reply.status.is_success() && (method == Method::GET || !data.is_empty()) {
-                return Err(StoreError::invalid("the server did not redirect to a DataNode"));
+                return Err(StoreError::invalid(format!(
+                    "the server did not redirect to a DataNode{NO_HTTPFS}"
+                )));
             }
             return interpret(reply);
         }
@@ -146,9 +150,9 @@ impl Backend for WebHdfs {
                 [("op", "RENAME"), ("destination", &destination), ("renameoptions", "OVERWRITE")];
             match self.call(Method::PUT, &temporary, &rename, &[]).await? {
                 None => Err(StoreError::unavailable("the temporary file vanished")),
-                Some(body) if json(&body)["boolean"] == false => {
-                    Err(StoreError::invalid("the server does not rename onto an existing file"))
-                }
+                Some(body) if json(&body)["boolean"] == false => Err(StoreError::invalid(format!(
+                    "the server does not rename onto an existing file{NO_HTTPFS}"
+                ))),
                 Some(_) => Ok(()),
             }
         };

@@ -6,7 +6,7 @@ use std::io;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::thread::{self, JoinHandle};
+use std::thread::JoinHandle;
 use std::time::Duration;
 
 use hyper::server::conn::http1;
@@ -19,6 +19,7 @@ use tokio::sync::oneshot;
 use tokio::task::{AbortHandle, JoinSet};
 
 use super::service::Service;
+use crate::os::spawn_quiet;
 
 const MAX_CONNECTIONS: usize = 8192;
 /// Connections that have yet to make a request with the right token.
@@ -59,7 +60,7 @@ impl Server {
         let (stop, stopped) = oneshot::channel();
         let (report, started) = std::sync::mpsc::channel();
         // The runtime lives on the new thread alone: dropping one inside the caller's would panic.
-        let thread = thread::Builder::new().name("allhands-store".into()).spawn(move || {
+        let thread = spawn_quiet("allhands-store", move || {
             let run = async {
                 let listener = TcpListener::from_std(listener)?;
                 let _ = report.send(Ok(()));

@@ -1,4 +1,4 @@
-//! How each cloud's refusals are judged. Every test gives static keys and a loopback endpoint.
+//! How each cloud's refusals are judged. Every test gives credentials and loopback endpoints.
 
 use allhands_rendezvous::StoreErrorKind::{Denied, Invalid, Unavailable};
 use allhands_rendezvous::open;
@@ -47,6 +47,38 @@ mod s3 {
     async fn tells_refusals_apart() {
         if in_child_with(&s3_variables(&refusing_endpoint(), "hunter22")) {
             refusals_are_told_apart("s3://bucket/folder").await;
+        }
+    }
+
+    #[cfg(target_os = "linux")]
+    #[tokio::test]
+    async fn a_token_service_that_throttles_is_a_passing_fault() {
+        // It refuses in the way that the token names.
+        let service = mock(|request| {
+            let code = request.target.split_once("WebIdentityToken=")?.1.split('&').next()?;
+            reply(400, format!("<ErrorResponse><Error><Code>{code}</Code></Error></ErrorResponse>"))
+        });
+        let (service, certificate) = crate::https::terminate_tls(service);
+        let [roots, token] = [(); 2].map(|()| tempfile::NamedTempFile::new().unwrap());
+        std::fs::write(&roots, certificate).unwrap();
+        if in_child_with(&[
+            ("SSL_CERT_FILE", roots.path().to_str().unwrap()),
+            ("AWS_ENDPOINT", &service),
+            ("AWS_ENDPOINT_URL_STS", &service),
+            ("AWS_METADATA_ENDPOINT", &service),
+            ("AWS_ROLE_ARN", "role"),
+            ("AWS_WEB_IDENTITY_TOKEN_FILE", token.path().to_str().unwrap()),
+        ]) {
+            for (code, kind) in [
+                ("Throttling", Unavailable),
+                ("RequestLimitExceeded", Unavailable),
+                ("IDPCommunicationError", Unavailable),
+                ("InvalidIdentityToken", Invalid),
+            ] {
+                std::fs::write(std::env::var("AWS_WEB_IDENTITY_TOKEN_FILE").unwrap(), code)
+                    .unwrap();
+                fails(open("s3://bucket", None).unwrap().get("key").await, kind, &["400", code]);
+            }
         }
     }
 

@@ -5,7 +5,7 @@ use allhands_rendezvous::{conformance, open, open_folder};
 use tempfile::tempdir;
 
 use crate::fails;
-use crate::support::{PATIENCE, in_child_with};
+use crate::support::{PATIENCE, in_child_under, in_child_with};
 
 #[tokio::test]
 async fn conforms_in_an_absent_folder_and_leaves_nothing_behind() {
@@ -76,4 +76,40 @@ async fn a_huge_file_or_a_folder_under_a_key_is_refused() {
     let store = open_folder(&root).unwrap();
     fails(store.get("huge").await, Invalid, &["4 MiB"]);
     fails(store.get("folder").await, Invalid, &["not a file"]);
+}
+
+/// Runs the current test again with each `fsync` failing as `errno`. Returns true in that child.
+/// The parent gets the calls that the child made on its files.
+fn with_failing_sync(errno: &str) -> (bool, String) {
+    let log = tempfile::NamedTempFile::new().unwrap();
+    let (inject, path) = (format!("--inject=fsync:error={errno}"), log.path().to_str().unwrap());
+    let strace = ["strace", "-fyo", path, "--trace=fsync,close,/^rename", &inject];
+    (in_child_under(&strace, &[]), fs::read_to_string(path).unwrap())
+}
+
+#[tokio::test]
+#[ignore = "needs strace, which .ci/services/test-stores installs"]
+async fn a_quota_that_shows_only_on_syncing_fails_the_write_and_publishes_nothing() {
+    if with_failing_sync("EDQUOT").0 {
+        let root = tempdir().unwrap();
+        fails(open_folder(&root).unwrap().set("key", b"1").await, Invalid, &["uota"]);
+        assert_eq!(fs::read_dir(root.path()).unwrap().count(), 0);
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs strace, which .ci/services/test-stores installs"]
+async fn a_mount_that_refuses_to_sync_works_and_files_are_closed_before_they_are_renamed() {
+    let (is_child, log) = with_failing_sync("EINVAL");
+    if is_child {
+        let root = tempdir().unwrap();
+        let store = open_folder(root.path().join("traced")).unwrap();
+        store.set("key", b"1").await.unwrap();
+        assert_eq!(fs::read(root.path().join("traced/key")).unwrap(), b"1");
+    } else {
+        let on_files = log.lines().filter(|line| line.contains("/traced/"));
+        let calls: Vec<_> =
+            on_files.map(|line| &line.split_whitespace().nth(1).unwrap()[..5]).collect();
+        assert_eq!(calls[..3], ["fsync", "close", "renam"], "{log}");
+    }
 }

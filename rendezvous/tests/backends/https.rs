@@ -11,7 +11,7 @@ use crate::server::start;
 use crate::support::{PATIENCE, Request, in_child_with, listen};
 
 /// Puts TLS before `server`, with a fresh certificate. Returns the URL and that certificate.
-fn terminate_tls(server: std::net::SocketAddr) -> (String, String) {
+pub fn terminate_tls(server: std::net::SocketAddr) -> (String, String) {
     let identity = rcgen::generate_simple_self_signed(["127.0.0.1".to_owned()]).unwrap();
     let key = PrivateKeyDer::Pkcs8(identity.signing_key.serialize_der().into());
     #[allow(deprecated, reason = "it picks ring, the only provider built in")]

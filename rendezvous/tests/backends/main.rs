@@ -16,6 +16,7 @@ mod server;
 mod servers;
 #[allow(dead_code, reason = "what is used depends on the features")]
 mod support;
+mod torch;
 mod urls;
 #[cfg(feature = "webhdfs")]
 mod webhdfs;

@@ -88,3 +88,12 @@ fn a_taken_port_is_an_error_with_the_address() {
     assert_eq!(error.kind(), std::io::ErrorKind::AddrInUse);
     assert!(error.to_string().contains(&server.address().to_string()), "{error}");
 }
+
+#[cfg(target_os = "linux")]
+#[test]
+fn its_thread_takes_no_signals() {
+    if crate::support::in_child_with(&[]) {
+        let _server = start(None);
+        crate::support::assert_blocks_signals("allhands-store");
+    }
+}

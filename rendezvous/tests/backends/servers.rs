@@ -5,7 +5,8 @@ use allhands_rendezvous::{conformance, open};
 
 use crate::fails;
 use crate::support::{
-    HDFS, MINIO, PATIENCE, REDIS, S3, TCPSTORE, WEBHDFS, in_child_with, reserve_port, s3_variables,
+    HDFS, MINIO, PATIENCE, REDIS, S3, SMALL_REDIS, TCPSTORE, WEBHDFS, in_child_with, reserve_port,
+    s3_variables,
 };
 
 async fn conforms_at(url: &str) {
@@ -80,6 +81,16 @@ mod hdfs {
                 assert_eq!(store.get("absent").await.unwrap(), None);
             }
             assert!(std::fs::read_dir("/proc/self/fd").unwrap().count() < 100);
+        }
+    }
+
+    #[cfg(target_os = "linux")]
+    #[tokio::test]
+    async fn its_thread_takes_no_signals() {
+        if in_child_with(&[]) {
+            let (_port, dead) = reserve_port();
+            open(&format!("hdfs://{dead}/a"), None).unwrap().get("key").await.unwrap_err();
+            crate::support::assert_blocks_signals("allhands-hdfs");
         }
     }
 
@@ -175,6 +186,22 @@ mod redis {
                 open(&format!("redis://{rest}"), None).unwrap().wait(&["key"], PATIENCE).await;
             assert!(!fails(outcome, Denied, &[cause]).contains("hunter2"));
         }
+    }
+
+    #[tokio::test]
+    #[ignore = "needs .ci/services/redis"]
+    async fn a_server_with_no_room_for_a_client_is_a_passing_fault() {
+        let store = open(&format!("redis://:test-password@{SMALL_REDIS}/1"), None).unwrap();
+        let only_client = std::net::TcpStream::connect(SMALL_REDIS).unwrap();
+        // The refusal races with the reset that follows it.
+        let mut texts = Vec::new();
+        for _ in 0..20 {
+            texts.push(fails(store.get("key").await, Unavailable, &[]));
+        }
+        assert!(texts.iter().any(|text| text.contains("max number of clients")), "{texts:?}");
+        drop(only_client);
+        let deadline = std::time::Instant::now() + PATIENCE;
+        allhands_rendezvous::retry(deadline, || store.set("key", b"1")).await.unwrap();
     }
 
     #[tokio::test]

@@ -16,6 +16,7 @@ pub const PATIENCE: Duration = Duration::from_secs(60);
 pub const HDFS: &str = "hdfs://tester@127.0.0.1:29000/allhands tests";
 pub const WEBHDFS: &str = "webhdfs://tester@127.0.0.1:29870/allhands tests";
 pub const REDIS: &str = "redis://:test-password@127.0.0.1:26379/1";
+pub const SMALL_REDIS: &str = "127.0.0.1:26380";
 pub const TCPSTORE: &str = "tcp://127.0.0.1:29400";
 pub const S3: &str = "s3://allhands/allhands tests";
 pub const MINIO: &str = "http://127.0.0.1:29100";
@@ -33,13 +34,21 @@ pub fn s3_variables<'a>(endpoint: &'a str, password: &'a str) -> Vec<(&'a str, &
 /// Runs the current test again in a child whose environment is `variables`, and asserts that it
 /// passes. Returns true in that child, which then does the work.
 pub fn in_child_with(variables: &[(&str, &str)]) -> bool {
+    in_child_under(&[], variables)
+}
+
+/// The same, with the child started by the command `wrapper`.
+pub fn in_child_under(wrapper: &[&str], variables: &[(&str, &str)]) -> bool {
     const MARK: &str = "STORE_TEST_CHILD";
     if std::env::var_os(MARK).is_some() {
         return true;
     }
     let test = thread::current().name().unwrap().to_owned();
-    let mut child = Command::new(std::env::current_exe().unwrap());
+    let program = std::env::current_exe().unwrap();
+    let words = [wrapper, &[program.to_str().unwrap()]].concat();
+    let mut child = Command::new(words[0]);
     child
+        .args(&words[1..])
         .args([&test, "--exact", "--include-ignored"])
         .env_clear()
         .env(MARK, "1")
@@ -48,6 +57,21 @@ pub fn in_child_with(variables: &[(&str, &str)]) -> bool {
     let text = String::from_utf8_lossy(&output.stdout) + String::from_utf8_lossy(&output.stderr);
     assert!(output.status.success() && text.contains(" 1 passed"), "{text}");
     false
+}
+
+/// Asserts that there is a thread called `name`, and that each such blocks the usual signals.
+#[cfg(target_os = "linux")]
+pub fn assert_blocks_signals(name: &str) {
+    let threads = std::fs::read_dir("/proc/self/task").unwrap().flatten();
+    let masks: Vec<_> = threads
+        .filter_map(|thread| std::fs::read_to_string(thread.path().join("status")).ok())
+        .filter(|status| status.starts_with(&format!("Name:\t{name}\n")))
+        .map(|status| u64::from_str_radix(&status.split_once("SigBlk:\t").unwrap().1[..16], 16))
+        .collect();
+    assert!(!masks.is_empty(), "no thread is called {name}");
+    // SIGHUP, SIGINT and SIGTERM.
+    let usual = 1 | 1 << 1 | 1 << 14;
+    assert!(masks.iter().all(|mask| mask.as_ref().unwrap() & usual == usual), "{masks:x?}");
 }
 
 /// A port that refuses connections, and that only a server told of it can take.

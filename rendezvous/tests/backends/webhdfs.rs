@@ -85,3 +85,9 @@ async fn a_server_that_is_not_hadoop_is_not_taken_for_an_empty_one() {
         fails(store.set("key", b"1").await, Invalid, &[]);
     }
 }
+
+#[tokio::test]
+async fn a_gateway_that_serves_data_itself_is_named_as_unsupported() {
+    let store = open(&format!("webhdfs://{}/a", mock(|_| reply(200, "1"))), None).unwrap();
+    fails(store.get("key").await, Invalid, &["HttpFS"]);
+}
