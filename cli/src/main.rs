@@ -7,6 +7,7 @@ mod store;
 use clap::Parser;
 use std::io::{self, Write};
 use std::{env, fmt::Display, process::ExitCode};
+use tracing_subscriber::filter::LevelFilter;
 
 /// Launch a job, serve a store, or run benchmarks.
 #[derive(Parser)]
@@ -24,6 +25,9 @@ enum Command {
 }
 
 fn main() -> ExitCode {
+    // The library prints nothing by itself.
+    let warnings = tracing_subscriber::fmt().with_max_level(LevelFilter::WARN).without_time();
+    warnings.with_target(false).with_writer(io::stderr).log_internal_errors(false).init();
     let outcome = match Command::parse() {
         Command::Run(options) => run::main(&options),
         Command::Store(options) => store::main(&options),

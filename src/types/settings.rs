@@ -119,6 +119,10 @@ fn check_spelling(name: &str) -> Result<()> {
         PORTS RANK RECORD REPRODUCIBLE RESTARTS SECRET SIZE STORE STRAGGLERS TIMEOUT TRANSPORT";
     let upper = name.to_ascii_uppercase();
     let Some(typed) = upper.strip_prefix("ALLHANDS_") else { return Ok(()) };
+    // Kubernetes sets this for a Service named allhands. Its other variables resemble none of ours.
+    if typed == "PORT" && variable(name).is_some_and(|value| value.contains("://")) {
+        return Ok(());
+    }
     let distances = KNOWN.split(' ').map(|known| (strsim::osa_distance(typed, known), known));
     match distances.filter(|&(slips, known)| slips <= known.len() / 5).min() {
         Some((slips, known)) if slips > 0 || upper != name => {

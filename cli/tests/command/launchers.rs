@@ -1,7 +1,10 @@
 //! The same binary as a rank of other launchers: real ones, and stand-ins that set their variables.
 
-use crate::harness::{Running, Scratch, free_port, start};
+use crate::harness::{ALLHANDS, Running, Scratch, expect, free_port, start};
 use allhands::rendezvous::Server;
+use std::fs;
+use std::os::unix::fs::PermissionsExt;
+use std::process::Command;
 
 /// Starts two ranks, each with its rank in `rank_variable` and the `NAME=value` words given.
 fn assert_forms(rank_variable: &str, variables: &str) {
@@ -19,6 +22,9 @@ fn rank_zero_serves_the_store_where_the_launcher_has_none() {
     assert_forms("RANK", &format!("WORLD_SIZE=2 MASTER_ADDR=127.0.0.1 MASTER_PORT={port}"));
     let endpoints = format!("PADDLE_TRAINER_ENDPOINTS=127.0.0.1:{port},127.0.0.1:1");
     assert_forms("PADDLE_TRAINER_ID", &format!("PADDLE_TRAINERS_NUM=2 {endpoints}"));
+    let servers = "PADDLE_PSERVERS_IP_PORT_LIST=127.0.0.1:1 PADDLE_GLOO_RENDEZVOUS=3 \
+                   PADDLE_GLOO_HTTP_ENDPOINT=127.0.0.1:1";
+    assert_forms("PADDLE_TRAINER_ID", &format!("PADDLE_TRAINERS_NUM=2 {endpoints} {servers}"));
 }
 
 #[test]
@@ -40,6 +46,65 @@ fn ranks_meet_in_a_folder_under_open_mpi_slurm_and_kubernetes() {
 }
 
 #[test]
+fn the_variables_of_a_kubernetes_service_named_allhands_are_no_misspellings() {
+    let scratch = Scratch::new();
+    let service = "ALLHANDS_SERVICE_HOST=127.0.0.1 ALLHANDS_SERVICE_PORT=80 \
+        ALLHANDS_SERVICE_PORT_STORE=80 ALLHANDS_PORT=tcp://127.0.0.1:80 \
+        ALLHANDS_PORT_80_TCP=tcp://127.0.0.1:80 ALLHANDS_PORT_80_TCP_PROTO=tcp \
+        ALLHANDS_PORT_80_TCP_PORT=80 ALLHANDS_PORT_80_TCP_ADDR=127.0.0.1 \
+        ALLHANDS_STORE_PORT=udp://127.0.0.1:80";
+    assert_eq!(expect(0, &mut scratch.launch("env", service, "bench -n 1")).json()["ranks"], 1);
+    expect(1, &mut scratch.launch("env", "ALLHANDS_PORT=29500", "bench"))
+        .assert_says("did you mean ALLHANDS_PORTS?");
+}
+
+#[cfg(target_os = "linux")]
+#[test]
+fn only_a_command_typed_under_srun_pty_is_warned_that_it_is_alone() {
+    let scratch = Scratch::new();
+    let step = "SLURM_PROCID=0 SLURM_STEP_NUM_TASKS=8 SLURM_STEP_NUM_NODES=1 SLURM_PTY_PORT=1 \
+                ALLHANDS_CONNECT_TIMEOUT=50ms";
+    let bench = "$ALLHANDS bench --sizes 64 --time 0";
+    let (below_task, as_task) = (format!("{bench}; exit $?"), format!("exec {bench}"));
+    for (has_terminal, script, warned) in
+        [(true, &below_task, true), (true, &as_task, false), (false, &below_task, false)]
+    {
+        let task = format!("export SLURM_TASK_PID=$$; {script}");
+        let mut command = scratch.command("env", step);
+        match has_terminal {
+            true => command.args(["script", "-qec", &task, "/dev/null"]),
+            false => command.args(["sh", "-c", &task]),
+        };
+        let output = expect(1, &mut command);
+        let text = output.stdout + &output.stderr;
+        assert!(text.contains("rank 0 of 8"), "{text}");
+        assert_eq!(text.contains("srun --overlap"), warned, "{text}");
+        assert_eq!(text.contains("task 0 alone"), warned, "{text}");
+    }
+}
+
+#[test]
+#[ignore = "needs MPICH's mpiexec.hydra, which .ci/test-launchers installs"]
+fn real_mpich_wins_over_the_rank_of_a_pod_and_loses_to_a_launcher_inside_it() {
+    let scratch = Scratch::new();
+    let pod = "RANK=0 WORLD_SIZE=1 mpiexec.hydra -iface lo -n 4";
+    assert_eq!(expect(0, &mut scratch.launch("env", pod, "bench")).json()["ranks"], 4);
+    let inner = "RANK=$((2 * PMI_RANK + $1)) WORLD_SIZE=4 ALLHANDS_STORE=meet bench";
+    let script = format!("rank() {{ {inner}; }}; rank 0 & rank 1 && wait $!");
+    let pod = "RANK=9 WORLD_SIZE=10 mpiexec.hydra -iface lo -n 2";
+    assert_eq!(expect(0, &mut scratch.launch("env", pod, &script)).json()["ranks"], 4);
+}
+
+#[test]
+#[ignore = "needs MPICH's mpiexec.hydra, which .ci/test-launchers installs"]
+fn real_mpich_with_a_pmi_port_forms_a_group_once_it_is_given_the_size() {
+    let scratch = Scratch::new();
+    let mut launch = scratch.launch("mpiexec.hydra", "-iface lo -pmi-port -n 3", "bench");
+    expect(1, &mut launch).assert_says("ALLHANDS_SIZE is not set");
+    assert_eq!(expect(0, launch.env("ALLHANDS_SIZE", "3")).json()["ranks"], 3);
+}
+
+#[test]
 #[ignore = "needs MPICH's mpiexec.hydra, which .ci/test-launchers installs"]
 fn two_launches_of_real_mpich_stay_apart_even_below_wrapper_scripts() {
     let scratch = Scratch::new();
@@ -55,4 +120,44 @@ fn two_launches_of_real_mpich_stay_apart_even_below_wrapper_scripts() {
     let (two, three) = (launch(2, 3), launch(3, 2));
     assert_eq!(two.expect(0).json()["ranks"], 2);
     assert_eq!(three.expect(0).json()["ranks"], 3);
+}
+
+fn write_script(scratch: &Scratch, name: &str, body: &str) {
+    fs::write(scratch.path(name), format!("#!/bin/sh\n{body}\n")).unwrap();
+    fs::set_permissions(scratch.path(name), fs::Permissions::from_mode(0o755)).unwrap();
+}
+
+/// A shell whose `mpirun` is Open MPI's, and starts `./train`, which prints its secret's length to
+/// stderr. Other hosts are loopback addresses, and a login there inherits nothing, as with ssh.
+fn with_open_mpi(scratch: &Scratch, script: &str) -> Command {
+    let login = r#"home=$PWD/$1; shift; mkdir "$home"
+        exec env -i PATH="$PATH" TMPDIR="$home" ALLHANDS_INTERFACE=lo sh -c "$*""#;
+    write_script(scratch, "login", login);
+    let bench = format!("{ALLHANDS} bench --sizes 64 --time 0 --json");
+    write_script(scratch, "train", &format!("echo secret ${{#ALLHANDS_SECRET}} >&2; {bench}"));
+    let options = "--allow-run-as-root --oversubscribe --mca oob_tcp_if_include lo \
+                   --mca plm_rsh_agent $PWD/login";
+    scratch.launch("env", "", &format!("mpirun() {{ mpirun.openmpi {options} \"$@\"; }}\n{script}"))
+}
+
+#[test]
+#[ignore = "needs Open MPI's mpirun.openmpi, which .ci/test-launchers installs"]
+fn real_open_mpi_wins_over_the_rank_of_a_pod() {
+    let scratch = Scratch::new();
+    let mut launch = with_open_mpi(&scratch, "export RANK=0 WORLD_SIZE=1; mpirun -n 4 ./train");
+    assert_eq!(expect(0, &mut launch).json()["ranks"], 4);
+}
+
+#[test]
+#[ignore = "needs Open MPI's mpirun.openmpi, which .ci/test-launchers installs"]
+fn the_documented_recipe_for_open_mpi_takes_the_secret_to_other_hosts() {
+    let docs = fs::read_to_string(concat!(env!("CARGO_MANIFEST_DIR"), "/../docs/clusters.md"));
+    let docs = docs.unwrap().replace("/shared/meet", "$PWD/meet");
+    let section = docs.split_once("## Open MPI and MPICH").unwrap().1.lines();
+    let recipe = section.filter(|line| line.starts_with("export") || line.ends_with("# Open MPI"));
+    let scratch = Scratch::new();
+    fs::write(scratch.path("hosts"), "127.0.0.2 slots=8\n127.0.0.3 slots=8\n").unwrap();
+    let output = expect(0, &mut with_open_mpi(&scratch, &recipe.collect::<Vec<_>>().join("\n")));
+    assert_eq!(output.json()["ranks"], 16);
+    assert_eq!(output.stderr.matches("secret 64").count(), 16, "{}", output.stderr);
 }

@@ -1,6 +1,6 @@
 //! A store and a job name for ranks on one host whose launcher offers neither.
 
-use super::{NO_STORE, Outcome};
+use super::{NO_STORE, Outcome, ancestry};
 use allhands_transports::host;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::{fs, io, path};
@@ -31,22 +31,9 @@ pub(super) fn folder(temporary: &str) -> Outcome<String> {
 /// A rank may sit below wrappers such as a shell script. Those inherited `rank_variable`, so the
 /// launcher is the nearest ancestor without it. With no `/proc`, that is taken to be the parent.
 pub(super) fn job(rank_variable: &str) -> String {
-    let mut launcher = host::parent();
-    while has_variable(launcher, rank_variable)
-        && let Some(parent) = parent_of(launcher)
-    {
-        launcher = parent;
-    }
-    format!("mpi-{}-{}-{launcher}", host::name(), host::user())
-}
-
-fn has_variable(process: u32, name: &str) -> bool {
-    let prefix = format!("{name}=");
-    let environment = fs::read(format!("/proc/{process}/environ")).unwrap_or_default();
-    environment.split(|&byte| byte == 0).any(|entry| entry.starts_with(prefix.as_bytes()))
-}
-
-fn parent_of(process: u32) -> Option<u32> {
-    let status = fs::read_to_string(format!("/proc/{process}/status")).ok()?;
-    status.lines().find_map(|line| line.strip_prefix("PPid:"))?.trim().parse().ok()
+    let inherited = |&process: &u32| {
+        ancestry::environment(process).is_some_and(|found| found.contains_key(rank_variable))
+    };
+    let launcher = ancestry::lineage(host::parent()).find(|process| !inherited(process));
+    format!("mpi-{}-{}-{}", host::name(), host::user(), launcher.unwrap_or_else(host::parent))
 }

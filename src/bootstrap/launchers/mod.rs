@@ -1,11 +1,14 @@
 //! Reads this process's place in its job from the variables that launchers set.
 
 mod addresses;
+mod ancestry;
 mod local;
+mod nesting;
 #[cfg(test)]
 mod tests;
 
 use crate::types::error::{Error, ErrorKind};
+use std::{fs, process};
 
 /// What the launcher says about this process.
 // No `Debug`: the store's URL may hold a password.
@@ -35,6 +38,12 @@ struct Family {
     all_local: fn(&Variables, usize) -> bool,
     /// Whether the launcher started this process, given that its rank variable is set.
     applies: fn(&Variables) -> bool,
+    /// A variable that changes with each launch, even if rank and size equal the inherited ones.
+    launch_id: Option<&'static str>,
+    /// Whether it allots hosts, so that other launchers run inside it and inherit its variables.
+    scheduler: bool,
+    /// Whether the variables show a launcher of the kind that is run inside this later family.
+    nests: fn(&Variables, &Family) -> bool,
     job: fn(&Variables, &Launch) -> Option<String>,
     /// Sets `store`, and `serve` if the launcher runs no store of its own.
     meet: fn(&Variables, &mut Launch) -> Outcome<()>,
@@ -46,6 +55,9 @@ const ALLHANDS: Family = Family {
     size: "ALLHANDS_SIZE",
     all_local: |_, _| false,
     applies: |_| true,
+    launch_id: None,
+    scheduler: false,
+    nests: |_, outer| outer.scheduler,
     job: |_, _| None,
     meet: |_, _| Err(NO_STORE.to_owned()),
 };
@@ -63,16 +75,21 @@ const SLURM: Family = Family {
         Some(format!("slurm-{job}.{step}"))
     },
     meet: meet_under_slurm,
+    scheduler: true,
+    ..ALLHANDS
 };
 
-/// Launchers nest (torchrun inside `srun`, say), and the inner one must win, so it comes first.
-const FAMILIES: [Family; 8] = [
+/// In the order in which launchers usually nest, the inner first. Of two that agree, the first wins.
+const FAMILIES: [Family; 10] = [
     ALLHANDS,
     Family {
         name: "torchrun",
         rank: "RANK",
         size: "WORLD_SIZE",
         all_local: |variables, size| variables.number("LOCAL_WORLD_SIZE") == Ok(size),
+        launch_id: Some("TORCHELASTIC_RUN_ID"),
+        // A pod or a script sets RANK too, for all that runs in it, but has no use for these.
+        nests: |variables, _| variables.any(&["TORCHELASTIC_RUN_ID", "LOCAL_RANK"]),
         job: |variables, _| variables.get("TORCHELASTIC_RUN_ID").filter(|id| id != "none"),
         meet: meet_under_torchrun,
         ..ALLHANDS
@@ -118,9 +135,27 @@ const FAMILIES: [Family; 8] = [
         },
         job: |_, launch| launch.all_local.then(|| local::job("PMI_RANK")),
         meet: meet_under_mpi,
+        ..ALLHANDS
+    },
+    // These two tell the size only to an MPI library, so the user must.
+    Family {
+        name: "MPICH with -pmi-port",
+        rank: "PMI_ID",
+        all_local: |variables, size| variables.number("MPI_LOCALNRANKS") == Ok(size),
+        applies: |variables| variables.get("PMI_PORT").is_some() && !variables.any(&["PMI_RANK"]),
+        job: |_, launch| launch.all_local.then(|| local::job("PMI_ID")),
+        meet: meet_under_mpi,
+        ..ALLHANDS
+    },
+    Family {
+        name: "PMIx",
+        rank: "PMIX_RANK",
+        applies: |variables| !variables.any(&["OMPI_COMM_WORLD_RANK", "PMI_RANK", SLURM_SIZE]),
+        job: |variables, _| variables.get("PMIX_NAMESPACE"),
+        ..ALLHANDS
     },
     SLURM,
-    Family { name: "Kubernetes", rank: "JOB_COMPLETION_INDEX", ..ALLHANDS },
+    Family { name: "Kubernetes", rank: "JOB_COMPLETION_INDEX", scheduler: true, ..ALLHANDS },
 ];
 
 const NO_STORE: &str =
@@ -129,9 +164,18 @@ const NO_STORE: &str =
 /// Finds the launcher that started this process, looking variables up through `variable`.
 /// `None` means that there is none.
 pub(crate) fn detect(variable: &dyn Fn(&str) -> Option<String>) -> crate::Result<Option<Launch>> {
-    let variables = Variables(variable);
-    let started = |f: &&Family| variables.get(f.rank).is_some() && (f.applies)(&variables);
-    let Some(family) = FAMILIES.iter().find(started) else {
+    let ancestors = ancestry::lineage(process::id()).filter_map(ancestry::environment);
+    detect_among(&Variables(variable), ancestors)
+}
+
+fn detect_among(
+    variables: &Variables,
+    ancestors: impl Iterator<Item = ancestry::Environment>,
+) -> crate::Result<Option<Launch>> {
+    let started = |f: &&Family| variables.get(f.rank).is_some() && (f.applies)(variables);
+    let present: Vec<_> = FAMILIES.iter().filter(started).collect();
+    let innermost = nesting::innermost(&present, variables, ancestors);
+    let Some(family) = innermost.map_err(|text| Error::new(ErrorKind::Setting, text))? else {
         if variables.get(ALLHANDS.size).is_none() {
             return Ok(None);
         }
@@ -139,7 +183,7 @@ pub(crate) fn detect(variable: &dyn Fn(&str) -> Option<String>) -> crate::Result
                     set ALLHANDS_RANK too";
         return Err(Error::new(ErrorKind::Setting, text));
     };
-    family.read(&variables).map(Some).map_err(|cause| {
+    family.read(variables).map(Some).map_err(|cause| {
         let text = format!("{cause} (launcher: {}, as {} is set)", family.name, family.rank);
         Error::new(ErrorKind::Setting, text)
     })
@@ -161,6 +205,14 @@ impl Family {
         launch.job = variables.get("ALLHANDS_JOB").or_else(|| (self.job)(variables, &launch));
         if launch.store.is_none() && size > 1 {
             (self.meet)(variables, &mut launch)?;
+        }
+        if self.rank == SLURM.rank && rank == 0 && size > 1 && typed_under_srun(variables) {
+            launch.family = "`srun --pty`, where task 0 alone runs what is typed";
+            tracing::warn!(
+                "this is rank 0 of {size} under `srun --pty`, whose other tasks do not run what is \
+                 typed at the terminal: start the program with `srun --overlap`, or set \
+                 ALLHANDS_RANK=0 and ALLHANDS_SIZE=1 to run it alone"
+            );
         }
         Ok(launch)
     }
@@ -202,6 +254,11 @@ fn meet_under_horovod(variables: &Variables, launch: &mut Launch) -> Outcome<()>
 
 fn meet_under_paddle(variables: &Variables, launch: &mut Launch) -> Outcome<()> {
     const ENDPOINT: &str = "PADDLE_GLOO_HTTP_ENDPOINT";
+    const TRAINERS: &str = "PADDLE_TRAINER_ENDPOINTS";
+    // The parameter-server launcher always names an endpoint, but serves nothing there. Only
+    // Paddle's own server 0 may, and on a host that need not be any trainer's.
+    let for_servers =
+        variables.any(&["PADDLE_PSERVERS_IP_PORT_LIST"]) && variables.any(&[TRAINERS]);
     match variables.get("PADDLE_GLOO_RENDEZVOUS").as_deref() {
         Some("1") => {
             let name = variables.address("PADDLE_GLOO_FS_NAME")?;
@@ -211,13 +268,13 @@ fn meet_under_paddle(variables: &Variables, launch: &mut Launch) -> Outcome<()> 
             launch.store = Some(addresses::hdfs(&name, user, &path));
         }
         Some("2") => launch.store = Some(variables.address("PADDLE_GLOO_FS_PATH")?),
-        Some("3") if variables.get(ENDPOINT).is_some() => {
+        Some("3") if variables.get(ENDPOINT).is_some() && !for_servers => {
             let (host, port) = variables.first_endpoint(ENDPOINT)?;
             launch.store = Some(addresses::http(&host, port));
         }
-        // In Paddle's collective mode the first trainer serves, on the port set aside for it.
+        // As in Paddle's collective mode, the first trainer serves, on the port set aside for it.
         Some("0" | "3") | None => {
-            let (host, port) = variables.first_endpoint("PADDLE_TRAINER_ENDPOINTS")?;
+            let (host, port) = variables.first_endpoint(TRAINERS)?;
             launch.meet_at_rank_zero(&host, port);
         }
         Some(other) => {
@@ -247,6 +304,17 @@ fn meet_under_slurm(variables: &Variables, launch: &mut Launch) -> Outcome<()> {
     Ok(())
 }
 
+/// Whether this process seems to be a command of the shell of `srun --pty`.
+fn typed_under_srun(variables: &Variables) -> bool {
+    // The program may be the task itself. And a step started from that shell inherits the port,
+    // but its tasks have no terminal.
+    let is_no_shell = |task: usize| {
+        let input = fs::read_link(format!("/proc/{task}/fd/0"));
+        task == process::id() as usize || input.is_ok_and(|input| !input.starts_with("/dev/pts"))
+    };
+    variables.any(&["SLURM_PTY_PORT"]) && !variables.number("SLURM_TASK_PID").is_ok_and(is_no_shell)
+}
+
 /// The environment, with errors that name the variable.
 struct Variables<'a>(&'a dyn Fn(&str) -> Option<String>);
 
@@ -254,6 +322,10 @@ impl Variables<'_> {
     /// A blank variable counts as unset, as templates and scripts often leave one.
     fn get(&self, name: &str) -> Option<String> {
         (self.0)(name).map(|value| value.trim().to_owned()).filter(|value| !value.is_empty())
+    }
+
+    fn any(&self, names: &[&str]) -> bool {
+        names.iter().any(|name| self.get(name).is_some())
     }
 
     fn number(&self, name: &str) -> Outcome<usize> {

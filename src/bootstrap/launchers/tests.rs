@@ -2,10 +2,32 @@ use super::*;
 use std::fs;
 use std::os::unix::fs::{PermissionsExt, symlink};
 
-/// Detects from `NAME=value` pairs separated by `;`. The first of a name counts.
+/// Reads `NAME=value` pairs separated by `;`. The first of a name counts.
+fn parse(environment: &str) -> ancestry::Environment {
+    let pairs = environment.rsplit(';').filter_map(|pair| pair.trim_start().split_once('='));
+    pairs.map(|(name, value)| (name.to_owned(), value.to_owned())).collect()
+}
+
+/// Detects with ancestors that cannot be seen.
 fn from(environment: &str) -> crate::Result<Option<Launch>> {
-    let pairs = || environment.split(';').filter_map(|pair| pair.trim_start().split_once('='));
-    detect(&|name| pairs().find(|pair| pair.0 == name).map(|pair| pair.1.to_owned()))
+    let environment = parse(environment);
+    detect_among(&Variables(&|name| environment.get(name).cloned()), [].into_iter())
+}
+
+/// Detects in the last of a line of processes, each of which adds variables to its parent's.
+fn below(outer_first: &[&str]) -> crate::Result<Launch> {
+    let mut lineage = vec![parse("")];
+    for added in outer_first {
+        lineage.insert(0, lineage[0].clone().into_iter().chain(parse(added)).collect());
+    }
+    let own = lineage[0].clone();
+    detect_among(&Variables(&|name| own.get(name).cloned()), lineage.into_iter())
+        .map(Option::unwrap)
+}
+
+#[track_caller]
+fn assert_place(launch: Launch, family: &str, rank: usize, size: usize) {
+    assert_eq!((launch.family, launch.rank, launch.size), (family, rank, size));
 }
 
 fn launch(environment: &str) -> Launch {
@@ -54,14 +76,79 @@ fn the_innermost_launcher_gives_rank_and_size_and_our_store_and_job_win() {
         ("torchrun", "RANK=6; WORLD_SIZE=16; TORCHELASTIC_RUN_ID=x", 6, 16),
         ("allhands", "ALLHANDS_RANK= 7 ", 7, 17),
     ];
-    let mut environment = "ALLHANDS_STORE=/shared; ALLHANDS_JOB=mine".to_owned();
-    for (family, variables, rank, size) in outer_first {
-        environment = format!("{environment};{variables}");
-        let found = launch(&environment);
-        assert_eq!((found.family, found.rank, found.size), (family, rank, size));
+    for (outer, inner) in (0..8).flat_map(|outer| (0..8).map(move |inner| (outer, inner))) {
+        let (family, variables, rank, size) = outer_first[inner];
+        let ours = "ALLHANDS_STORE=/shared; ALLHANDS_JOB=mine; ALLHANDS_SIZE=17";
+        let found = below(&[ours, outer_first[outer].1, variables, ""]).unwrap();
         assert_eq!((found.job.as_deref(), found.all_local), (Some("mine"), false));
-        assert_meets(&environment, "/shared", None);
+        assert_eq!((found.store.as_deref(), found.serve), (Some("/shared"), None));
+        assert_place(found, family, rank, size);
     }
+}
+
+const SHARED: &str = "ALLHANDS_STORE=/shared";
+const POD: &str = "RANK=0; WORLD_SIZE=1";
+const MPIRUN: &str = "OMPI_COMM_WORLD_RANK=0; OMPI_COMM_WORLD_SIZE=4";
+
+#[test]
+fn an_inherited_rank_loses_even_where_it_happens_to_agree() {
+    for pod in [POD, "RANK=0; WORLD_SIZE=4", "RANK=0"] {
+        assert_place(below(&[SHARED, pod, MPIRUN]).unwrap(), "Open MPI", 0, 4);
+        let wrapped = below(&[SHARED, pod, MPIRUN, "LOCAL_RANK=0"]);
+        assert_place(wrapped.unwrap(), "Open MPI", 0, 4);
+        let torchrun = "RANK=0; WORLD_SIZE=4; TORCHELASTIC_RUN_ID=none";
+        assert_place(below(&[SHARED, pod, MPIRUN, torchrun]).unwrap(), "torchrun", 0, 4);
+    }
+}
+
+#[test]
+fn a_launcher_of_one_process_leaves_it_the_rank_of_an_earlier_family() {
+    let one = "OMPI_COMM_WORLD_RANK=0; OMPI_COMM_WORLD_SIZE=1";
+    assert_place(below(&[TORCH, one]).unwrap(), "torchrun", 1, 4);
+    assert_place(below(&[STEP, one]).unwrap(), "Open MPI", 0, 1);
+}
+
+#[test]
+fn with_no_lineage_to_see_the_usual_nestings_work() {
+    let step = "SLURM_PROCID=1; SLURM_STEP_NUM_TASKS=2";
+    let torchrun = "RANK=5; WORLD_SIZE=8; TORCHELASTIC_RUN_ID=none";
+    for (outer, inner, family, rank, size) in [
+        (step, torchrun, "torchrun", 5, 8),
+        (MPIRUN, torchrun, "torchrun", 5, 8),
+        (step, MPIRUN, "Open MPI", 0, 4),
+        (step, "PMI_RANK=3; PMI_SIZE=4", "MPICH", 3, 4),
+        (step, "HOROVOD_RANK=3; HOROVOD_SIZE=4", "Horovod", 3, 4),
+        (step, "RANK=1; WORLD_SIZE=2", "torchrun", 1, 2),
+        ("JOB_COMPLETION_INDEX=1", "RANK=3; WORLD_SIZE=4", "torchrun", 3, 4),
+        (MPIRUN, "ALLHANDS_RANK=0; ALLHANDS_SIZE=1", "allhands", 0, 1),
+    ] {
+        assert_place(launch(&format!("{SHARED}; {outer}; {inner}")), family, rank, size);
+    }
+}
+
+#[test]
+fn launchers_that_disagree_with_no_evidence_are_both_named() {
+    let both = ["torchrun (RANK=0, WORLD_SIZE=1)", "Open MPI", "OMPI_COMM_WORLD_SIZE=4"];
+    assert_refused(&format!("{POD}; {MPIRUN}"), &both);
+    assert_refused(&format!("{POD}; LOCAL_RANK=0; {MPIRUN}"), &both);
+    assert_refused(&format!("{TORCH}; {MPIRUN}"), &["torchrun", "Open MPI"]);
+    assert_refused(&format!("{POD}; {STEP}"), &["torchrun", "Slurm"]);
+    assert_refused(&format!("{POD}; JOB_COMPLETION_INDEX=0; ALLHANDS_SIZE=2"), &["Kubernetes"]);
+    assert_refused(&format!("{POD}; PMI_ID=0; PMI_PORT=a:1"), &["torchrun", "-pmi-port"]);
+    assert_refused(&format!("{MPIRUN}; PMI_RANK=1; PMI_SIZE=2"), &["Open MPI", "MPICH"]);
+    let at_once = below(&[&format!("{POD}; {MPIRUN}")]).err().expect("an error");
+    assert!(at_once.to_string().contains("disagree"), "{at_once}");
+}
+
+#[test]
+fn a_launcher_that_tells_no_size_needs_ours() {
+    for (variables, family) in
+        [("PMI_ID=1; PMI_PORT=a:1", "MPICH with -pmi-port"), ("PMIX_RANK=1", "PMIx")]
+    {
+        assert_refused(variables, &["ALLHANDS_SIZE", family]);
+        assert_place(launch(&format!("{variables}; ALLHANDS_SIZE=2; {SHARED}")), family, 1, 2);
+    }
+    assert_place(launch(&format!("PMIX_RANK=1; {STEP}; {SHARED}")), "Slurm", 1, 4);
 }
 
 #[test]
@@ -116,6 +203,11 @@ fn under_paddle_each_kind_of_rendezvous_gives_its_store() {
     assert_meets(&with("3; PADDLE_GLOO_HTTP_ENDPOINT=ps:6767"), "http://ps:6767/allhands", None);
     let collective = with("; PADDLE_TRAINER_ENDPOINTS=a:6170,b:6171");
     assert_meets(&collective, "http://a:6170/allhands", Some(6170));
+    let with_servers = with(
+        "3; PADDLE_GLOO_HTTP_ENDPOINT=ps:6767; PADDLE_PSERVERS_IP_PORT_LIST=ps:6170; \
+         PADDLE_TRAINER_ENDPOINTS=a:6171,b:6172",
+    );
+    assert_meets(&with_servers, "http://a:6171/allhands", Some(6171));
     assert_refused(&with("4"), &["PADDLE_GLOO_RENDEZVOUS", "Paddle"]);
 }
 

@@ -1,0 +1,77 @@
+//! Tells which launcher started this process, when the variables of several are set.
+
+use super::ancestry::Environment;
+use super::{ALLHANDS, Family, Outcome, Variables};
+
+/// Picks from `present`, which is in the order of the table of families. `ancestors` are the
+/// environments of this process's lineage, nearest first.
+pub(super) fn innermost<'a>(
+    present: &[&'a Family],
+    variables: &Variables,
+    ancestors: impl Iterator<Item = Environment>,
+) -> Outcome<Option<&'a Family>> {
+    let Some((&usual, others)) = present.split_first() else { return Ok(None) };
+    // Only a launcher of several processes can have handed one inherited rank to all of them.
+    let rivals = others.iter().copied().filter(|other| match variables.number(other.size) {
+        Ok(size) => size > 1,
+        Err(_) => !other.scheduler,
+    });
+    let mut candidates: Vec<_> = [usual].into_iter().chain(rivals).collect();
+    if candidates.len() > 1 {
+        keep_the_last_set(&mut candidates, variables, ancestors);
+    }
+    let first = candidates[0];
+    let settled = |other: &&&Family| {
+        place(first, variables) == place(other, variables) || runs_inside(first, other, variables)
+    };
+    match candidates[1..].iter().find(|other| !settled(other)) {
+        None => Ok(Some(first)),
+        Some(other) => Err(format!(
+            "the variables of {} and of {} disagree, and nothing shows which launcher started \
+             this process: unset those that do not apply, or set ALLHANDS_RANK, ALLHANDS_SIZE \
+             and ALLHANDS_STORE",
+            describe(first, variables),
+            describe(other, variables)
+        )),
+    }
+}
+
+/// A launcher gives its children variables that it does not have itself. So going up the lineage,
+/// the inner launcher's are the first to change.
+fn keep_the_last_set(
+    candidates: &mut Vec<&Family>,
+    variables: &Variables,
+    ancestors: impl Iterator<Item = Environment>,
+) {
+    for environment in ancestors {
+        let earlier = Variables(&|name| environment.get(name).cloned());
+        let changed = |family: &&Family| {
+            // A size that users set may have been set at any time.
+            let size = Some(family.size).filter(|&size| size != ALLHANDS.size);
+            let mut names = [family.rank].into_iter().chain(size).chain(family.launch_id);
+            names.any(|name| earlier.get(name) != variables.get(name))
+        };
+        if candidates.iter().any(changed) {
+            return candidates.retain(changed);
+        }
+    }
+}
+
+/// What the variables alone say, for when the lineage is hidden or shows both being set at once.
+fn runs_inside(inner: &Family, outer: &Family, variables: &Variables) -> bool {
+    // A wrong guess leaves ranks missing or doubled, which shows, unless each is a group of one.
+    let wrong_guess_shows = variables.number(inner.size) != Ok(1);
+    inner.rank == ALLHANDS.rank || (wrong_guess_shows && (inner.nests)(variables, outer))
+}
+
+fn place(family: &Family, variables: &Variables) -> [Option<usize>; 2] {
+    [family.rank, family.size].map(|name| variables.number(name).ok())
+}
+
+fn describe(family: &Family, variables: &Variables) -> String {
+    let [rank, size] = [family.rank, family.size].map(|name| match variables.get(name) {
+        Some(value) => format!("{name}={value}"),
+        None => format!("no {name}"),
+    });
+    format!("{} ({rank}, {size})", family.name)
+}
