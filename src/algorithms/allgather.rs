@@ -10,8 +10,8 @@ use allhands_transports::copy;
 pub(crate) async fn allgather(steps: &mut Steps<'_>, spans: Spans<'_>) -> Flow {
     if select::allgather_doubles(steps.topology, steps.output.len()) {
         doubling(steps, spans).await
-    } else if steps.topology.is_one_host() && steps.engine.board.is_some() {
-        on_board(steps, spans).await
+    } else if steps.topology.is_one_host() && steps.engine.slots.is_some() {
+        in_slots(steps, spans).await
     } else {
         relayed(steps, spans).await
     }
@@ -41,22 +41,22 @@ async fn doubling(steps: &mut Steps<'_>, spans: Spans<'_>) -> Flow {
 }
 
 /// Within a host: each rank posts a block of its part, and copies out the others'.
-async fn on_board(steps: &mut Steps<'_>, spans: Spans<'_>) -> Flow {
+async fn in_slots(steps: &mut Steps<'_>, spans: Spans<'_>) -> Flow {
     let (all, size, input) =
-        (&steps.topology.all, select::post(steps.topology), steps.input.unwrap_or_default());
+        (&steps.topology.all, select::slot_block(steps.topology), steps.input.unwrap_or_default());
     steps.engine.algorithm = "direct";
     steps.spills = select::spills(steps.topology, steps.output.len());
     for index in 0..blocks(spans.longest(), size) {
         let mine = block(&(0..input.len()), size, index);
-        if let Some(board) = &mut steps.engine.board {
-            copy(board.open(mine.len()).0, &input[mine.clone()]);
+        if let Some(slots) = &mut steps.engine.slots {
+            copy(slots.open(mine.len()).0, &input[mine.clone()]);
         }
         if steps.post(size * all.size())? {
             steps.meet().await?;
         }
         steps.copy(mine.clone(), spans.of(all.me).start + mine.start);
-        let Some(board) = &mut steps.engine.board else { break };
-        let posts = board.open(0).1;
+        let Some(slots) = &mut steps.engine.slots else { break };
+        let posts = slots.open(0).1;
         for (peer, _) in all.others() {
             let range = block(&spans.of(peer), size, index);
             place(steps.spills, &mut steps.output[range.clone()], posts.of(peer, range.len()));
@@ -74,7 +74,7 @@ async fn relayed(steps: &mut Steps<'_>, spans: Spans<'_>) -> Flow {
     let lag = select::lag(topology, size * topology.all.size()).min(count - 1);
     // Who gets `origin`'s part at first hand on behalf of `rank`.
     let relay = |origin: usize, rank: usize| {
-        let ((host, _), (home, position)) = (topology.seats[rank], topology.seats[origin]);
+        let ((host, _), (home, position)) = (topology.positions[rank], topology.positions[origin]);
         if host == home {
             rank
         } else {
@@ -88,17 +88,17 @@ async fn relayed(steps: &mut Steps<'_>, spans: Spans<'_>) -> Flow {
         steps.ticket = 2 * tick;
         for (peer, _) in topology.all.others().filter(|_| tick < count) {
             if relay(me, peer) == peer {
-                steps.send_piece(peer, Input, mine.clone());
+                steps.send(peer, Input, mine.clone());
             }
             if relay(peer, me) == me {
-                steps.recv_piece(peer, Output, block(&spans.of(peer), size, tick));
+                steps.recv(peer, Output, block(&spans.of(peer), size, tick));
             }
         }
         if let Some(index) = tick.checked_sub(lag) {
             steps.wait(2 * index).await?;
             steps.ticket += 1;
             for origin in (0..topology.all.size())
-                .filter(|&origin| topology.seats[origin].0 != topology.seats[me].0)
+                .filter(|&origin| topology.positions[origin].0 != topology.positions[me].0)
             {
                 let range = block(&spans.of(origin), size, index);
                 match relay(origin, me) {

@@ -14,8 +14,8 @@ use allhands_transports::copy;
 #[inline]
 pub(crate) async fn broadcast(steps: &mut Steps<'_>, root: usize) -> Flow {
     let (topology, all) = (steps.topology, 0..steps.output.len());
-    if topology.is_one_host() && select::broadcasts_on_board(topology, all.len()) {
-        return on_board(steps, root).await;
+    if topology.is_one_host() && select::broadcasts_in_slots(topology, all.len()) {
+        return in_slots(steps, root).await;
     }
     let (size, is_root) = (topology.all.size(), topology.all.me == root);
     if !topology.is_two_level() && select::radix(topology, size, all.len()) >= size - 1 {
@@ -28,19 +28,19 @@ pub(crate) async fn broadcast(steps: &mut Steps<'_>, root: usize) -> Flow {
 async fn down_trees(steps: &mut Steps<'_>, root: usize) -> Flow {
     let (topology, all) = (steps.topology, 0..steps.output.len());
     let ((home, position), (root_host, root_position)) =
-        (topology.seats[topology.all.me], topology.seats[root]);
-    let head = |host: usize| if host == root_host { root_position } else { 0 };
+        (topology.positions[topology.all.me], topology.positions[root]);
+    let leader = |host: usize| if host == root_host { root_position } else { 0 };
     let tree = |size, root| Tree { size, root, radix: select::radix(topology, size, all.len()) };
     let (across, within) =
-        (tree(topology.hosts.len(), root_host), tree(topology.host.size(), head(home)));
+        (tree(topology.hosts.len(), root_host), tree(topology.host.size(), leader(home)));
     let (remote, local) = (
-        |host: usize| topology.hosts[host][head(host)],
+        |host: usize| topology.hosts[host][leader(host)],
         |position: usize| topology.host.ranks[position],
     );
     let parent = within.parent(position).map(local).or_else(|| across.parent(home).map(remote));
     let mut children = std::mem::take(&mut steps.engine.peers);
     children.clear();
-    children.extend(across.children(home).filter(|_| position == head(home)).map(remote));
+    children.extend(across.children(home).filter(|_| position == leader(home)).map(remote));
     children.extend(within.children(position).map(local));
 
     steps.engine.algorithm = if topology.is_two_level() { "two-level tree" } else { "tree" };
@@ -62,23 +62,23 @@ async fn down_trees(steps: &mut Steps<'_>, root: usize) -> Flow {
 }
 
 /// Within a host: the rank at position `root` posts a block while the rest copy out the one before.
-pub(super) async fn on_board(steps: &mut Steps<'_>, root: usize) -> Flow {
+pub(super) async fn in_slots(steps: &mut Steps<'_>, root: usize) -> Flow {
     let (all, size, is_root) =
-        (0..steps.output.len(), select::post(steps.topology), steps.topology.host.me == root);
-    steps.engine.algorithm = "board";
+        (0..steps.output.len(), select::slot_block(steps.topology), steps.topology.host.me == root);
+    steps.engine.algorithm = "slots";
     steps.spills = select::spills(steps.topology, all.len());
     for range in (0..blocks(all.len(), size)).map(|index| block(&all, size, index)) {
-        if let Some(board) = steps.engine.board.as_mut().filter(|_| is_root) {
-            copy(board.open(range.len()).0, &steps.output[range.clone()]);
+        if let Some(slots) = steps.engine.slots.as_mut().filter(|_| is_root) {
+            copy(slots.open(range.len()).0, &steps.output[range.clone()]);
         }
         if steps.post(range.len())? {
             steps.meet().await?;
         }
-        if let Some(board) = steps.engine.board.as_mut().filter(|_| !is_root) {
+        if let Some(slots) = steps.engine.slots.as_mut().filter(|_| !is_root) {
             place(
                 steps.spills,
                 &mut steps.output[range.clone()],
-                board.open(0).1.of(root, range.len()),
+                slots.open(0).1.of(root, range.len()),
             );
         }
     }

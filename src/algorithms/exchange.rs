@@ -17,7 +17,6 @@ pub(super) async fn exchange(
 ) -> Flow {
     let (me, size) = (steps.topology.all.me, steps.topology.all.size());
     steps.engine.algorithm = "direct";
-    steps.cold = select::is_cold(steps.topology, steps.input.unwrap_or(steps.output).len());
     steps.spills = select::spills(steps.topology, steps.output.len());
     for distance in 1..size {
         let peer = if me + distance < size { me + distance } else { me + distance - size };
@@ -92,7 +91,6 @@ async fn pairwise(steps: &mut Steps<'_>, outgoing: Spans<'_>, incoming: Spans<'_
     let (me, size) = (steps.topology.all.me, steps.topology.all.size());
     let piece = select::piece(steps.topology, 1);
     steps.engine.algorithm = "pairwise";
-    steps.cold = select::is_cold(steps.topology, steps.input.unwrap_or(steps.output).len());
     steps.spills = select::spills(steps.topology, steps.output.len());
     // In each round, the ranks of a pair add up to the round's number.
     for peer in (0..size).map(|round| (round + size - me) % size) {
@@ -101,12 +99,9 @@ async fn pairwise(steps: &mut Steps<'_>, outgoing: Spans<'_>, incoming: Spans<'_
             steps.copy_in_gaps(from, to.start, select::GAP).await?;
             continue;
         }
-        // A short part is sent as `exchange` sends it, which a peer with only short parts runs.
         for index in 0..blocks(from.len().max(to.len()), piece) {
-            let send = if from.len() > piece { Steps::send_piece } else { Steps::send };
-            let recv = if to.len() > piece { Steps::recv_piece } else { Steps::recv };
-            send(steps, peer, Input, block(&from, piece, index));
-            recv(steps, peer, Output, block(&to, piece, index));
+            steps.send(peer, Input, block(&from, piece, index));
+            steps.recv(peer, Output, block(&to, piece, index));
             steps.wait(steps.ticket).await?;
         }
     }

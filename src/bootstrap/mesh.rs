@@ -79,8 +79,8 @@ impl Group {
         let present: Vec<usize> =
             (0..mates.len()).filter(|&member| mapped[mates[member]] != 0).collect();
         if let Some(segment) = segment.filter(|_| present.len() > 1) {
-            let (board, doorbell, pipes) = segment.split(&present);
-            self.engine.board = Some(board);
+            let (slots, doorbell, pipes) = segment.split(&present);
+            self.engine.slots = Some(slots);
             self.engine.idler.waiter.set_doorbell(doorbell);
             for (&peer, [calls, messages]) in mates
                 .iter()

@@ -138,6 +138,7 @@ impl Group {
         let rank = roster.rank_of(endpoint.contact().id).ok_or_else(absent)?;
         let counted = seat.census.rank_of(endpoint.contact().id);
         let (ranks, cores) = counted.map_or((1, 1), |rank| seat.census.ranks_and_cores(rank));
+        let cores = seat.settings.tuning.cores.unwrap_or(cores);
         let watch = Watch::start(endpoint.clone(), roster, rank, family)?;
         let mut waiter = Waiter::new(watch.bell.clone(), ranks.div_ceil(cores), endpoint.runtime())
             .inspect_err(|_| watch.close(None))?;
@@ -170,14 +171,15 @@ impl Group {
 
     pub(crate) fn set_hosts(&mut self, heads: &[usize]) {
         let (ranks, cores) = self.seat.census.ranks_and_cores(0);
-        let crowded = (ranks > cores).then_some(cores);
+        let cores = self.seat.settings.tuning.cores.unwrap_or(cores);
+        let too_few = (ranks > cores).then_some(cores);
         self.topology =
-            Topology::new(self.rank(), heads, &self.watch().roster, crowded, &self.seat.settings);
+            Topology::new(self.rank(), heads, &self.watch().roster, too_few, &self.seat.settings);
     }
 
     /// The last step of wiring.
     pub(crate) fn formed(&mut self) -> Result<()> {
-        if self.engine.board.is_none() && self.topology.largest_host == 1 {
+        if self.engine.slots.is_none() && self.topology.largest_host == 1 {
             self.set_hosts(&(0..self.size()).collect::<Vec<_>>());
         }
         let (watch, settings) = (self.watch().clone(), &self.seat.settings);

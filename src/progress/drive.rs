@@ -38,7 +38,7 @@ impl Steps<'_> {
                 return Ok(());
             }
             // A network's buffers keep a long transfer going, so there a spin gains nothing.
-            if self.topology.distant && self.output.len() > STREAMING {
+            if self.topology.multi_host && self.output.len() > STREAMING {
                 stage.skip_to_park();
             }
             if moved == 0
@@ -64,7 +64,7 @@ impl Steps<'_> {
         // All sends go first, since the peers are waiting for them.
         for &peer in active.iter() {
             let Some(lane) = &mut lanes[peer] else { continue };
-            moved += lane.send(peer, head, &memory, self.cold)?;
+            moved += lane.send(peer, head, &memory)?;
         }
         for index in 0..active.len() {
             let peer = active[index];
@@ -121,16 +121,16 @@ impl Steps<'_> {
         Ok(true)
     }
 
-    /// Posts the draft on the host's board, and says whether [`meet`](Self::meet) is still needed.
+    /// Posts the draft in this rank's slot, and says whether [`meet`](Self::meet) is still needed.
     /// It spins here, outside any future, because that is all that a fast round takes.
     #[inline]
     pub fn post(&mut self, bytes: usize) -> Flow<bool> {
-        let Engine { board: Some(board), signature, head, idler, .. } = &mut *self.engine else {
+        let Engine { slots: Some(slots), signature, head, idler, .. } = &mut *self.engine else {
             return Ok(false);
         };
-        board.post(&head.0);
+        slots.post(&head.0);
         for _ in 0..idler.waiter.brief_spins() {
-            if complete(board, (signature, head), self.topology)? {
+            if complete(slots, (signature, head), self.topology)? {
                 return Ok(idler.tired(bytes));
             }
             std::hint::spin_loop();
@@ -141,31 +141,31 @@ impl Steps<'_> {
 
     /// Waits until every rank of the host has posted.
     pub async fn meet(&mut self) -> Flow {
-        let Engine { board: Some(board), signature, head, idler, .. } = &mut *self.engine else {
+        let Engine { slots: Some(slots), signature, head, idler, .. } = &mut *self.engine else {
             return Ok(());
         };
         let mut stage = Stage::default();
-        while !complete(board, (signature, head), self.topology)? {
-            if idler.pause(&mut stage, |waiter| board.announce(waiter)) {
+        while !complete(slots, (signature, head), self.topology)? {
+            if idler.pause(&mut stage, |waiter| slots.announce(waiter)) {
                 continue;
             }
             let ranks = &self.topology.host.ranks;
             // The second look allows for a post that came just before the departure.
             let departed =
-                board.missing().find(|&member| idler.watch.progress.has_departed(ranks[member]));
+                slots.missing().find(|&member| idler.watch.progress.has_departed(ranks[member]));
             if let Some(member) =
-                departed.filter(|&member| board.missing().any(|other| other == member))
+                departed.filter(|&member| slots.missing().any(|other| other == member))
             {
                 return Err(Evidence::Lost(ranks[member]).into());
             }
             {
                 let mut awaited = idler.watch.progress.awaited();
                 awaited.clear();
-                awaited.extend(board.missing().map(|member| ranks[member]));
+                awaited.extend(slots.missing().map(|member| ranks[member]));
             }
             // The member that was asked to ring may have posted, with another still missing.
-            board.announce(&mut idler.waiter);
-            if board.is_stuck() {
+            slots.announce(&mut idler.waiter);
+            if slots.is_stuck() {
                 idler.park().await?;
             }
         }
@@ -175,11 +175,11 @@ impl Steps<'_> {
 
 #[inline]
 fn complete(
-    board: &mut allhands_transports::shared::Board,
+    slots: &mut allhands_transports::shared::ShmSlots,
     (signature, mine): (&Signature, &Head),
     topology: &Topology,
 ) -> Flow<bool> {
-    board.complete(&mine.0).map_err(|(member, theirs)| {
+    slots.complete(&mine.0).map_err(|(member, theirs)| {
         Fault::disagreement(topology.host.ranks[member], Head(theirs), *signature)
     })
 }

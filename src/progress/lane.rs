@@ -1,23 +1,15 @@
 //! The transfers that are queued on one link.
 //!
 //! Both ends queue the same transfers in the same order, so the stream needs no framing. A call's
-//! signature goes in front of its first bytes in each direction, even if there are none.
-//!
-//! On TCP the signature is padded to a cache line, and long pieces repeat it. A write often starts a
-//! page in the kernel, so with a shorter head or none the kernel's copies from and to a `Vec` would
-//! have the slow distance that `allhands_transports::copy` avoids.
+//! head goes in front of its first bytes in each direction, even if there are none.
 
 use super::{Buffer, Fault, Flow};
 use crate::types::signature::{Head, Signature};
-use allhands_transports::{Link, tcp};
+use allhands_transports::Link;
 use bytemuck::{bytes_of, bytes_of_mut};
 use std::{collections::VecDeque, ops::Range};
 
-/// A head and its padding.
-type Line = [[u64; 4]; 2];
-
-/// The least piece that repeats the head.
-const LONG: usize = 16 << 10;
+const HEAD: usize = size_of::<Head>();
 
 pub(super) struct Transfer {
     pub buffer: Buffer,
@@ -31,20 +23,16 @@ pub(super) struct Queue {
     pub transfers: VecDeque<(usize, Transfer)>,
     /// The number of the last call that used this direction.
     call: u64,
-    /// The length of a head on this link.
-    head: usize,
 }
 
 impl Queue {
-    fn new(link: &Link) -> Self {
-        let head = if link.is_shared() { size_of::<Head>() } else { size_of::<Line>() };
-        Self { transfers: VecDeque::new(), call: u64::MAX, head }
+    fn new() -> Self {
+        Self { transfers: VecDeque::new(), call: u64::MAX }
     }
 
     #[inline]
-    pub fn push(&mut self, call: u64, transfer: Transfer, is_piece: bool) {
-        let repeats = is_piece && self.head == size_of::<Line>() && transfer.range.len() >= LONG;
-        let headed = std::mem::replace(&mut self.call, call) != call || repeats;
+    pub fn push(&mut self, call: u64, transfer: Transfer) {
+        let headed = std::mem::replace(&mut self.call, call) != call;
         if !headed && transfer.range.is_empty() {
             return;
         }
@@ -52,7 +40,7 @@ impl Queue {
         if self.transfers.len() == self.transfers.capacity() {
             self.transfers.reserve(32 + 3 * self.transfers.len());
         }
-        self.transfers.push_back((if headed { self.head } else { 0 }, transfer));
+        self.transfers.push_back((if headed { HEAD } else { 0 }, transfer));
     }
 
     /// What is left of the first transfer, once the call's signature has been seen to agree.
@@ -91,7 +79,7 @@ pub(super) struct Lane {
     pub recvs: Queue,
     /// Whether it is on the engine's list of active lanes.
     pub listed: bool,
-    theirs: Line,
+    theirs: Head,
 }
 
 /// The memory that transfers refer to.
@@ -105,11 +93,11 @@ pub(super) struct Memory<'a> {
 impl Lane {
     pub fn new(link: Link) -> Self {
         Self {
-            sends: Queue::new(&link),
-            recvs: Queue::new(&link),
+            sends: Queue::new(),
+            recvs: Queue::new(),
             link,
             listed: false,
-            theirs: Line::default(),
+            theirs: Head::default(),
         }
     }
 
@@ -129,13 +117,7 @@ impl Lane {
 
     /// Sends once, and returns the bytes moved.
     #[inline]
-    pub fn send(
-        &mut self,
-        peer: usize,
-        mine: &Head,
-        memory: &Memory<'_>,
-        cold: bool,
-    ) -> Flow<usize> {
+    pub fn send(&mut self, peer: usize, mine: &Head, memory: &Memory<'_>) -> Flow<usize> {
         let Some((left, Transfer { buffer, range, .. })) = self.sends.transfers.front() else {
             return Ok(0);
         };
@@ -144,10 +126,7 @@ impl Lane {
             Buffer::Output => memory.output,
             Buffer::Scratch => memory.scratch,
         };
-        let line = [mine.0, [0; 4]];
-        let head = &bytes_of(&line)[self.sends.head - left..self.sends.head];
-        let body = &source[range.clone()];
-        let body = if cold && !self.link.is_shared() { tcp::warmed(body) } else { body };
+        let (head, body) = (&bytes_of(&mine.0)[HEAD - left..], &source[range.clone()]);
         let moved = self.link.send(head, body).map_err(|error| Fault::link(peer, &error))?;
         self.sends.advance(moved);
         Ok(moved)
@@ -166,7 +145,7 @@ impl Lane {
         };
         let target =
             if *buffer == Buffer::Scratch { &mut *memory.scratch } else { &mut *memory.output };
-        let head = &mut bytes_of_mut(&mut self.theirs)[self.recvs.head - left..self.recvs.head];
+        let head = &mut bytes_of_mut(&mut self.theirs.0)[HEAD - left..];
         let body = &mut target[range.clone()];
         let moved = if memory.spills {
             self.link.recv_past_caches(head, body)
@@ -174,8 +153,8 @@ impl Lane {
             self.link.recv(head, body)
         };
         let moved = moved.map_err(|error| Fault::link(peer, &error))?;
-        if (1..=moved).contains(left) && self.theirs[0] != mine.0 {
-            return Err(Fault::disagreement(peer, Head(self.theirs[0]), *signature));
+        if (1..=moved).contains(left) && self.theirs != *mine {
+            return Err(Fault::disagreement(peer, self.theirs, *signature));
         }
         self.recvs.advance(moved);
         Ok(moved)

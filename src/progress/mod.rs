@@ -7,17 +7,19 @@ mod drive;
 mod idler;
 mod lane;
 pub(crate) mod mailbox;
+mod scratch;
 mod steps;
 
 pub(crate) use crate::topology::{RankSet, Topology};
 pub(crate) use idler::{Idler, Stage};
+pub(crate) use scratch::Scratch;
 pub(crate) use steps::{Buffer, Steps, place};
 
 use crate::{
     monitor::Evidence,
     types::signature::{Digest, Head, Signature},
 };
-use allhands_transports::{Link, shared::Board};
+use allhands_transports::{Link, shared::ShmSlots};
 use lane::Lane;
 
 /// Why a call cannot go on. The watch turns it into a verdict.
@@ -64,31 +66,9 @@ impl From<Evidence> for Fault {
 
 pub(crate) type Flow<T = ()> = Result<T, Fault>;
 
-/// A reusable buffer that starts on a cache line.
-#[derive(Default)]
-pub(crate) struct Scratch(Vec<Line>);
-
-#[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
-#[repr(C, align(64))]
-struct Line([u8; 64]);
-
-impl Scratch {
-    #[inline]
-    pub fn reserve(&mut self, bytes: usize) {
-        if self.0.len() * size_of::<Line>() < bytes {
-            self.0.resize(bytes.div_ceil(size_of::<Line>()), Line([0; 64]));
-        }
-    }
-
-    #[inline]
-    pub fn bytes(&mut self) -> &mut [u8] {
-        bytemuck::cast_slice_mut(&mut self.0)
-    }
-}
-
 pub(crate) struct Engine {
     pub idler: Idler,
-    pub board: Option<Board>,
+    pub slots: Option<ShmSlots>,
     /// The current call, or the last.
     pub signature: Signature,
     head: Head,
@@ -108,11 +88,11 @@ pub(crate) struct Engine {
 impl Engine {
     pub fn new(mut idler: Idler, size: usize) -> Self {
         idler.waiter.reserve(2 * size);
-        let (board, algorithm, scratch, peers, wide) = Default::default();
+        let (slots, algorithm, scratch, peers, wide) = Default::default();
         let (lanes, active) = ((0..size).map(|_| None).collect(), Vec::with_capacity(size));
         Self {
             idler,
-            board,
+            slots,
             signature: Signature([0; 4]),
             head: Head::default(),
             digest: Digest::default(),

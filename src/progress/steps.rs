@@ -25,8 +25,6 @@ pub(crate) struct Steps<'a> {
     pub output: &'a mut [u8],
     /// Stamped on the receives that are queued from now on. It must not decrease.
     pub ticket: usize,
-    /// Whether what is sent has to come from beyond the caches.
-    pub cold: bool,
     /// Whether the output is too long for the caches, and what lands there is not read again.
     pub spills: bool,
 }
@@ -39,7 +37,7 @@ impl<'a> Steps<'a> {
         input: Option<&'a [u8]>,
         output: &'a mut [u8],
     ) -> Self {
-        Self { engine, topology, input, output, ticket: 0, cold: false, spills: false }
+        Self { engine, topology, input, output, ticket: 0, spills: false }
     }
 
     /// The same links over other buffers.
@@ -62,26 +60,14 @@ impl<'a> Steps<'a> {
     #[inline]
     pub fn send(&mut self, to: usize, buffer: Buffer, range: Range<usize>) {
         let call = self.engine.signature.number();
-        self.lane(to).sends.push(call, Transfer { buffer, range, ticket: 0 }, false);
+        self.lane(to).sends.push(call, Transfer { buffer, range, ticket: 0 });
     }
 
     /// Queues a receive.
     #[inline]
     pub fn recv(&mut self, from: usize, buffer: Buffer, range: Range<usize>) {
         let (call, ticket) = (self.engine.signature.number(), self.ticket);
-        self.lane(from).recvs.push(call, Transfer { buffer, range, ticket }, false);
-    }
-
-    /// Queues a send that the peer takes whole, with one [`recv_piece`](Self::recv_piece).
-    pub fn send_piece(&mut self, to: usize, buffer: Buffer, range: Range<usize>) {
-        let call = self.engine.signature.number();
-        self.lane(to).sends.push(call, Transfer { buffer, range, ticket: 0 }, true);
-    }
-
-    /// Into the user's buffer, this is faster than a plain receive.
-    pub fn recv_piece(&mut self, from: usize, buffer: Buffer, range: Range<usize>) {
-        let (call, ticket) = (self.engine.signature.number(), self.ticket);
-        self.lane(from).recvs.push(call, Transfer { buffer, range, ticket }, true);
+        self.lane(from).recvs.push(call, Transfer { buffer, range, ticket });
     }
 
     /// Sends a range of the input, at once if it is short and otherwise through the queue.

@@ -39,63 +39,67 @@ pub(crate) struct Topology {
     pub host: RankSet,
     pub hosts: Vec<Vec<usize>>,
     /// Each rank's host, and its position there.
-    pub seats: Vec<(usize, usize)>,
+    pub positions: Vec<(usize, usize)>,
     /// How many ranks of each host talk to other hosts: as many as the smallest host has.
-    pub gateways: usize,
-    /// The ranks at this one's position on each host, if it is a gateway.
+    pub leaders: usize,
+    /// The ranks at this one's position on each host, if it is a leader.
     pub across: Option<RankSet>,
     pub largest_host: usize,
     /// Whether some links cross a real network.
-    pub distant: bool,
+    pub multi_host: bool,
     /// How many cores there are, if the ranks take turns on those of one machine.
-    pub crowded_cores: Option<usize>,
+    pub oversubscribed_cores: Option<usize>,
     pub reproducible: bool,
     pub tuning: Tuning,
 }
 
 impl Topology {
-    /// `heads` gives each rank's host, as the lowest rank there.
+    /// `lowest` gives each rank's host, as the lowest rank there.
     pub fn new(
         rank: usize,
-        heads: &[usize],
+        lowest: &[usize],
         roster: &Roster,
-        crowded_cores: Option<usize>,
+        oversubscribed_cores: Option<usize>,
         settings: &Settings,
     ) -> Self {
-        let mut by_head = BTreeMap::<usize, Vec<usize>>::new();
-        heads
+        let mut by_lowest = BTreeMap::<usize, Vec<usize>>::new();
+        lowest
             .iter()
             .enumerate()
-            .for_each(|(rank, &head)| by_head.entry(head).or_default().push(rank));
-        let hosts: Vec<_> = by_head.into_values().collect();
-        let mut seats = vec![(0, 0); heads.len()];
+            .for_each(|(rank, &first)| by_lowest.entry(first).or_default().push(rank));
+        let hosts: Vec<_> = by_lowest.into_values().collect();
+        let mut positions = vec![(0, 0); lowest.len()];
         for (host, ranks) in hosts.iter().enumerate() {
-            ranks.iter().enumerate().for_each(|(position, &rank)| seats[rank] = (host, position));
+            ranks
+                .iter()
+                .enumerate()
+                .for_each(|(position, &rank)| positions[rank] = (host, position));
         }
-        let (host, me) = seats[rank];
-        let gateways = hosts.iter().map(Vec::len).min().unwrap_or(1);
-        let distant = roster.members.iter().any(|member| member.place != roster.members[0].place);
+        let (host, me) = positions[rank];
+        let leaders = hosts.iter().map(Vec::len).min().unwrap_or(1);
+        let multi_host =
+            roster.members.iter().any(|member| member.place != roster.members[0].place);
         Self {
-            all: RankSet { ranks: (0..heads.len()).collect(), me: rank },
+            all: RankSet { ranks: (0..lowest.len()).collect(), me: rank },
             host: RankSet { ranks: hosts[host].clone(), me },
-            across: (me < gateways)
+            across: (me < leaders)
                 .then(|| RankSet::with(rank, hosts.iter().map(|ranks| ranks[me]).collect()))
                 .flatten(),
             largest_host: hosts.iter().map(Vec::len).max().unwrap_or(1),
-            crowded_cores: crowded_cores.filter(|_| !distant),
+            oversubscribed_cores: oversubscribed_cores.filter(|_| !multi_host),
             reproducible: settings.reproducible,
             tuning: settings.tuning,
             hosts,
-            seats,
-            gateways,
-            distant,
+            positions,
+            leaders,
+            multi_host,
         }
     }
 
     /// If so, total work is what counts.
     #[inline]
-    pub fn is_crowded(&self) -> bool {
-        self.crowded_cores.is_some()
+    pub fn is_oversubscribed(&self) -> bool {
+        self.oversubscribed_cores.is_some()
     }
 
     #[inline]

@@ -4,7 +4,7 @@
 use super::Topology;
 use crate::reduce::Reduction;
 pub(crate) use crate::types::Algorithm;
-use allhands_transports::shared::Board;
+use allhands_transports::shared::ShmSlots;
 
 const KIB: usize = 1 << 10;
 const MIB: usize = 1 << 20;
@@ -29,52 +29,55 @@ pub(crate) fn allreduce(
     reduction: &Reduction<'_>,
 ) -> Algorithm {
     let partials = reduction.allows_partials();
-    let packed = || topology.crowded_cores.is_some_and(|cores| size > 2 * cores);
     match topology.tuning.algorithm {
-        Some(Algorithm::Doubling | Algorithm::Halving | Algorithm::Chain) if !partials => {
-            Algorithm::Sliced
+        Some(Algorithm::Doubling | Algorithm::Halving) if !partials => {
+            Algorithm::ReduceScatterAllgather
         }
         Some(forced) => forced,
         // Two ranks send the same bytes either way, so one step wins while they fit the cache.
-        None if size == 2 && bytes <= 768 * KIB => Algorithm::Direct,
-        None if topology.is_crowded() && size <= 16 && bytes <= 128 * KIB => Algorithm::Star,
-        None if size <= 8 && bytes * (size - 1) <= 32 * KIB => Algorithm::Direct,
+        None if size == 2 && bytes <= 768 * KIB => Algorithm::OneShot,
+        None if topology.is_oversubscribed() && size <= 16 && bytes <= 128 * KIB => {
+            Algorithm::ReduceBroadcast
+        }
+        None if size <= 8 && bytes * (size - 1) <= 32 * KIB => Algorithm::OneShot,
         None if partials && bytes <= 16 * KIB => Algorithm::Doubling,
         None if partials && size > 8 && bytes <= (size * 32 * KIB).min(4 * MIB) => {
             Algorithm::Halving
         }
-        None if partials && bytes >= 4 * MIB && packed() => Algorithm::Chain,
-        None => Algorithm::Sliced,
+        None => Algorithm::ReduceScatterAllgather,
     }
 }
 
-/// Whether a host reduces on its board, and if so whether each rank owns a slice.
+/// Whether a host reduces in its slots, and if so whether each rank owns a slice.
 #[inline]
-pub(crate) fn board_allreduce(
+pub(crate) fn slots_allreduce(
     topology: &Topology,
     bytes: usize,
     width: usize,
 ) -> Option<Algorithm> {
     let size = topology.host.size();
     match topology.tuning.algorithm {
-        _ if width.saturating_mul(size) > Board::CAPACITY / 2 => None,
-        Some(forced) => {
-            Some(forced).filter(|it| matches!(it, Algorithm::Direct | Algorithm::Sliced))
-        }
-        None if bytes * (size - 1) <= 16 * KIB => Some(Algorithm::Direct),
-        None => Some(Algorithm::Sliced),
+        // A slice of a block, rounded up to whole elements and lines, must fit a part.
+        _ if width + 64 + slot_block(topology) / size > ShmSlots::part_capacity(size) => None,
+        Some(forced) => Some(forced)
+            .filter(|it| matches!(it, Algorithm::OneShot | Algorithm::ReduceScatterAllgather)),
+        None if bytes * (size - 1) <= 16 * KIB => Some(Algorithm::OneShot),
+        None => Some(Algorithm::ReduceScatterAllgather),
     }
 }
 
 /// Whether the three phases of a two-level allreduce overlap, block by block.
 pub(crate) fn pipelines_two_levels(topology: &Topology, bytes: usize) -> bool {
-    topology.tuning.algorithm.map_or(bytes > 128 * KIB, |forced| forced == Algorithm::Sliced)
+    topology
+        .tuning
+        .algorithm
+        .map_or(bytes > 128 * KIB, |forced| forced == Algorithm::ReduceScatterAllgather)
 }
 
 /// In `allreduce_many`, a slice this long is reduced where it lies, and shorter ones are packed.
-/// Among ranks that spin on one board, a call costs less than copying more would.
+/// Among ranks that spin in one host, a call costs less than copying more would.
 pub(crate) fn unpacked(topology: &Topology) -> usize {
-    if topology.is_one_host() && !topology.is_crowded() { 16 * KIB } else { 128 * KIB }
+    if topology.is_one_host() && !topology.is_oversubscribed() { 16 * KIB } else { 128 * KIB }
 }
 
 /// How many of `size` ranks own a slice of `bytes`.
@@ -83,7 +86,9 @@ pub(crate) fn owners(topology: &Topology, size: usize, bytes: usize) -> usize {
         size
     } else {
         // More owners than can run at once would only add to what the caches must hold.
-        bytes.div_ceil(LEAST_SLICE).clamp(1, size.min(topology.crowded_cores.unwrap_or(size)))
+        bytes
+            .div_ceil(LEAST_SLICE)
+            .clamp(1, size.min(topology.oversubscribed_cores.unwrap_or(size)))
     }
 }
 
@@ -91,7 +96,7 @@ pub(crate) fn owners(topology: &Topology, size: usize, bytes: usize) -> usize {
 /// piece before starting the next keeps it in the cache.
 pub(crate) fn piece(topology: &Topology, peers: usize) -> usize {
     let largest = match peers {
-        _ if topology.distant => 128 * KIB,
+        _ if topology.multi_host => 128 * KIB,
         ..=2 => 512 * KIB,
         3..=8 => 256 * KIB,
         _ => 128 * KIB,
@@ -99,63 +104,50 @@ pub(crate) fn piece(topology: &Topology, peers: usize) -> usize {
     topology.tuning.block.unwrap_or((IN_FLIGHT / 2 / peers.max(1)).min(largest)).max(1)
 }
 
-/// The bytes in one hop of a chain, of which a core's cache holds three copies.
-pub(crate) fn hop(topology: &Topology) -> usize {
-    topology.tuning.block.unwrap_or(256 * KIB).max(1)
-}
-
 /// How many blocks of `bytes` are sent before the first is waited for.
 pub(crate) fn lag(topology: &Topology, bytes: usize) -> usize {
-    if topology.distant { (IN_FLIGHT / bytes.max(1)).clamp(2, 32) - 1 } else { 0 }
+    if topology.multi_host { (IN_FLIGHT / bytes.max(1)).clamp(2, 32) - 1 } else { 0 }
 }
 
-/// The bytes in one post on a board. Ranks that take turns on a core pay for every round.
+/// The bytes in one post in a slot. Ranks that take turns on a core pay for every round.
 #[inline]
-pub(crate) fn post(topology: &Topology) -> usize {
+pub(crate) fn slot_block(topology: &Topology) -> usize {
     topology
         .tuning
         .block
-        .unwrap_or(if topology.is_crowded() { 512 * KIB } else { 128 * KIB })
-        .clamp(1, Board::CAPACITY / 4)
+        .unwrap_or(if topology.is_oversubscribed() { 512 * KIB } else { 128 * KIB })
+        .clamp(1, ShmSlots::CAPACITY / 2)
 }
 
-/// The bytes in one block of a relay. A call's first and last two blocks take an extra pass, so
+/// The bytes in one block of a pair in place. A call's first and last two blocks take an extra pass, so
 /// short blocks suit a run of middling calls.
-pub(crate) fn relayed(topology: &Topology) -> usize {
-    post(topology) / 2
+pub(crate) fn pair_block(topology: &Topology) -> usize {
+    slot_block(topology) / 2
 }
 
 /// Whether an allgather takes log n steps instead of one.
 pub(crate) fn allgather_doubles(topology: &Topology, total: usize) -> bool {
     let size = topology.all.size();
-    let small =
-        total <= size * KIB && size > 8 || topology.is_crowded() && size > 2 && total <= 64 * KIB;
+    let small = total <= size * KIB && size > 8
+        || topology.is_oversubscribed() && size > 2 && total <= 64 * KIB;
     topology.tuning.algorithm.map_or(small && !topology.is_one_host(), |it| {
         matches!(it, Algorithm::Doubling | Algorithm::Halving)
     })
 }
 
-/// Whether a broadcast within one host uses the board, where the root writes once for all.
+/// Whether a broadcast within one host uses the slots, where the root writes once for all.
 #[inline]
-pub(crate) fn broadcasts_on_board(topology: &Topology, bytes: usize) -> bool {
-    topology
-        .tuning
-        .algorithm
-        .map_or(bytes > 4 * KIB && topology.all.size() > 2, |forced| forced == Algorithm::Sliced)
+pub(crate) fn broadcasts_in_slots(topology: &Topology, bytes: usize) -> bool {
+    topology.tuning.algorithm.map_or(bytes > 4 * KIB && topology.all.size() > 2, |forced| {
+        forced == Algorithm::ReduceScatterAllgather
+    })
 }
 
 /// Whether an alltoall takes its peers one by one, which a network's latency would make slow. With
 /// uneven parts, ranks may choose differently.
 #[inline]
 pub(crate) fn alltoall_pairs_up(topology: &Topology, longest: usize) -> bool {
-    !topology.distant && longest > piece(topology, 1)
-}
-
-/// Whether a rank that sends each of `bytes` once should fetch them into the cache first. On a
-/// network, the link is the limit.
-#[inline]
-pub(crate) fn is_cold(topology: &Topology, bytes: usize) -> bool {
-    bytes >= allhands_transports::tcp::COLD && !topology.distant
+    !topology.multi_host && longest > piece(topology, 1)
 }
 
 /// Whether an output of `bytes` is written past the caches, which it would only flush. `memcpy`
@@ -176,11 +168,11 @@ pub(crate) fn scatter_broadcasts(topology: &Topology, total: usize) -> bool {
 #[inline]
 pub(crate) fn radix(topology: &Topology, size: usize, bytes: usize) -> usize {
     match topology.tuning.algorithm {
-        Some(Algorithm::Direct | Algorithm::Star) => size,
+        Some(Algorithm::OneShot | Algorithm::ReduceBroadcast) => size,
         Some(Algorithm::Doubling | Algorithm::Halving) => 2,
-        Some(Algorithm::Sliced | Algorithm::Chain) => 1,
+        Some(Algorithm::ReduceScatterAllgather) => 1,
         // On loopback a hop costs no more than a send, which takes the sender microseconds.
-        None if bytes <= 16 * KIB && topology.largest_host == 1 && !topology.distant => 2,
+        None if bytes <= 16 * KIB && topology.largest_host == 1 && !topology.multi_host => 2,
         None if bytes <= 16 * KIB => 8,
         None if bytes >= size * 256 * KIB => 1,
         None => 2,

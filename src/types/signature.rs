@@ -55,49 +55,79 @@ impl Operation {
     }
 }
 
-/// A call's number, operation, element type, length, root and counts. Ranks must agree on it all.
+/// A call's number, operation, element type, length, root, counts and label. Ranks must agree on it
+/// all.
 ///
-/// The words are the number; the operation, reduction and root; the length; and the type with a
-/// hash of the counts. A field that is absent is zero, and one that is present is stored plus one.
+/// The first word is the number, and the [`Field`]s share the rest. One that is absent is zero.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub(crate) struct Signature(pub [u64; 4]);
 
+/// Some bits of a signature.
+#[derive(Clone, Copy)]
+struct Field {
+    word: usize,
+    shift: u32,
+    bits: u32,
+}
+
+const OPERATION: Field = Field { word: 1, shift: 0, bits: 6 };
+/// This, the root and the length are stored plus one.
+const OP: Field = Field { word: 1, shift: 6, bits: 4 };
+const ROOT: Field = Field { word: 1, shift: 16, bits: 16 };
+/// More bits of each hash, all mixed together.
+const HASHES: Field = Field { word: 1, shift: 32, bits: 32 };
+const LENGTH: Field = Field { word: 2, shift: 0, bits: 48 };
+const LABEL: Field = Field { word: 2, shift: 48, bits: 16 };
+const ELEMENT: Field = Field { word: 3, shift: 0, bits: 32 };
+const COUNTS: Field = Field { word: 3, shift: 32, bits: 32 };
+
 impl Signature {
     #[inline]
+    fn with(mut self, field: Field, value: u64) -> Self {
+        self.0[field.word] ^= (value & ((1 << field.bits) - 1)) << field.shift;
+        self
+    }
+
+    #[inline]
+    fn get(self, field: Field) -> u64 {
+        self.0[field.word] >> field.shift & ((1 << field.bits) - 1)
+    }
+
+    #[inline]
     pub fn new(operation: Operation) -> Self {
-        Self([0, operation as u64, 0, 0])
+        Self([0; 4]).with(OPERATION, operation as u64)
     }
 
     #[inline]
-    pub fn op(mut self, op: Op) -> Self {
-        self.0[1] |= (op as u64 + 1) << 8;
-        self
+    pub fn op(self, op: Op) -> Self {
+        self.with(OP, op as u64 + 1)
     }
 
     #[inline]
-    pub fn root(mut self, root: usize) -> Self {
-        self.0[1] |= (root as u64).wrapping_add(1) << 16;
-        self
+    pub fn root(self, root: usize) -> Self {
+        self.with(ROOT, (root as u64).wrapping_add(1))
     }
 
     #[inline]
-    pub fn length(mut self, length: usize) -> Self {
-        self.0[2] = (length as u64).wrapping_add(1);
-        self
+    pub fn length(self, length: usize) -> Self {
+        self.with(LENGTH, (length as u64).wrapping_add(1))
     }
 
     #[inline]
-    pub fn of(mut self, element: impl Into<TypeTag>) -> Self {
-        self.0[3] |= u64::from(element.into().0);
-        self
+    pub fn of(self, element: impl Into<TypeTag>) -> Self {
+        self.with(ELEMENT, element.into().0.into())
     }
 
-    /// The hash takes the upper bits of two words, for 56 bits in all.
-    pub fn counts(mut self, counts: impl Iterator<Item = usize>) -> Self {
-        let hash = crate::fingerprint(counts.map(|count| (count as u64).to_le_bytes())) | 1;
-        self.0[3] |= hash << 32;
-        self.0[1] |= hash >> 40 << 40;
-        self
+    pub fn counts(self, counts: impl Iterator<Item = usize>) -> Self {
+        let hash = crate::fingerprint(counts.map(|count| (count as u64).to_le_bytes()));
+        self.with(COUNTS, hash | 1).with(HASHES, hash >> 32)
+    }
+
+    /// Makes calls differ that have different labels.
+    #[cfg_attr(not(test), allow(dead_code))]
+    pub fn label(self, text: &str) -> Self {
+        let hash = crate::fingerprint([text]);
+        self.with(LABEL, hash >> 48 | 1).with(HASHES, hash)
     }
 
     #[inline]
@@ -107,7 +137,7 @@ impl Signature {
 
     /// As in "allreduce #812".
     pub fn title(self) -> String {
-        let name = Operation::NAMES.get(self.0[1] as u8 as usize).unwrap_or(&"an unknown call");
+        let name = Operation::NAMES.get(self.get(OPERATION) as usize).unwrap_or(&"an unknown call");
         match self.number() {
             0 => (*name).to_owned(),
             number => format!("{name} #{number}"),
@@ -153,21 +183,38 @@ impl Digest {
 
 impl fmt::Display for Signature {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let [_, what, length, kind] = self.0;
-        let element =
-            Some(TypeTag(kind as u32)).filter(|&tag| tag != TypeTag::NONE).map(TypeTag::name);
+        let present = |field| Some(self.get(field)).filter(|&value| value != 0);
+        let element = present(ELEMENT).map(|tag| TypeTag(tag as u32).name());
         let details = [
-            Op::ALL.get(usize::from((what >> 8) as u8).wrapping_sub(1)).map(Op::to_string),
-            match (length.checked_sub(1), element) {
-                (Some(length), Some(element)) => Some(format!("{length} of {element}")),
+            present(OP).and_then(|op| Op::ALL.get(op as usize - 1)).map(Op::to_string),
+            match (present(LENGTH), element) {
+                (Some(length), Some(element)) => Some(format!("{} of {element}", length - 1)),
                 (_, element) => element,
             },
-            (what >> 16 & 0xff_ffff).checked_sub(1).map(|root| format!("root {root}")),
-            (kind >> 32 != 0).then(|| format!("counts that hash to {:08x}", kind >> 32)),
+            present(ROOT).map(|root| format!("root {}", root - 1)),
+            present(COUNTS).map(|hash| format!("counts that hash to {hash:08x}")),
+            present(LABEL).map(|hash| format!("a label that hashes to {hash:04x}")),
         ];
         match details.into_iter().flatten().collect::<Vec<_>>().join(", ") {
             none if none.is_empty() => out.write_str(&self.title()),
             details => write!(out, "{} ({details})", self.title()),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::types::Scalar;
+
+    #[test]
+    fn labels_tell_calls_apart_and_hide_nothing_else() {
+        let call =
+            Signature::new(Operation::Reduce).op(Op::Xor).of(Scalar::U8).length(7).root(16_383);
+        assert_eq!(call.to_string(), "reduce (xor, 7 of u8, root 16383)");
+        let [requests, bytes] = ["requests", "bytes"].map(|text| call.label(text));
+        assert!(requests == call.label("requests") && requests != call && call.label("") != call);
+        assert_ne!(requests.to_string(), bytes.to_string());
+        assert!(bytes.to_string().starts_with("reduce (xor, 7 of u8, root 16383, a label"));
     }
 }

@@ -4,18 +4,22 @@
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[allow(missing_docs)]
 pub enum Algorithm {
-    Direct,
-    Star,
+    OneShot,
+    ReduceBroadcast,
     Doubling,
     Halving,
-    Sliced,
-    Chain,
+    ReduceScatterAllgather,
 }
 
 impl Algorithm {
     /// Every one.
-    pub const ALL: [Self; 6] =
-        [Self::Direct, Self::Star, Self::Doubling, Self::Halving, Self::Sliced, Self::Chain];
+    pub const ALL: [Self; 5] = [
+        Self::OneShot,
+        Self::ReduceBroadcast,
+        Self::Doubling,
+        Self::Halving,
+        Self::ReduceScatterAllgather,
+    ];
 }
 
 /// Lets tests reach every algorithm with small inputs. All ranks must force the same things.
@@ -27,4 +31,6 @@ pub struct Tuning {
     pub block: Option<usize>,
     /// Ranks with different labels act as if on different hosts.
     pub host: Option<u32>,
+    /// How many cores each machine counts as having, which decides whether its ranks spin.
+    pub cores: Option<usize>,
 }

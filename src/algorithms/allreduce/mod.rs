@@ -1,17 +1,16 @@
 //! Allreduce and barrier: from the topology to one of the algorithms in this folder.
 
-mod board;
 mod butterfly;
-mod chain;
-mod direct;
-mod relay;
-mod sliced;
+mod one_shot;
+mod pair_in_place;
+mod reduce_scatter_allgather;
+mod slots;
 
-pub(crate) use board::{quick_allreduce, quick_fold};
+pub(crate) use slots::{quick_allreduce, quick_fold};
 
 use super::{
     Reduction,
-    broadcast::on_board,
+    broadcast::in_slots,
     select::{self, Algorithm},
     shapes::{block, blocks},
 };
@@ -22,7 +21,7 @@ use crate::{
 };
 use allhands_transports::copy;
 use bytemuck::{cast_slice, cast_slice_mut};
-use sliced::Level;
+use reduce_scatter_allgather::{Level, reduce_scatter_allgather};
 
 pub(crate) async fn allreduce(steps: &mut Steps<'_>, reduction: &Reduction<'_>) -> Flow {
     let (topology, bytes, kernel) = (steps.topology, steps.output.len(), reduction.kernel);
@@ -32,12 +31,14 @@ pub(crate) async fn allreduce(steps: &mut Steps<'_>, reduction: &Reduction<'_>) 
         return Ok(());
     }
     if topology.is_one_host() {
-        match select::board_allreduce(topology, bytes, kernel.width()) {
-            Some(Algorithm::Direct) => {
-                return board::direct(steps, kernel, topology.all.size()).await;
+        match select::slots_allreduce(topology, bytes, kernel.width()) {
+            Some(Algorithm::OneShot) => {
+                return slots::one_shot(steps, kernel, topology.all.size()).await;
             }
-            Some(_) if topology.host.size() == 2 => return relay::relay(steps, kernel).await,
-            Some(_) => return board::sliced(steps, kernel).await,
+            Some(_) if topology.host.size() == 2 => {
+                return pair_in_place::pair_in_place(steps, kernel).await;
+            }
+            Some(_) => return slots::reduce_scatter_allgather(steps, kernel).await,
             None => {}
         }
     }
@@ -59,42 +60,42 @@ pub(crate) async fn barrier(steps: &mut Steps<'_>) -> Flow {
 async fn over_links(steps: &mut Steps<'_>, team: &RankSet, reduction: &Reduction<'_>) -> Flow {
     let (topology, bytes, kernel) = (steps.topology, steps.output.len(), reduction.kernel);
     let owners = match select::allreduce(topology, team.size(), bytes, reduction) {
-        Algorithm::Direct => return direct::direct(steps, team, kernel).await,
+        Algorithm::OneShot => return one_shot::one_shot(steps, team, kernel).await,
         Algorithm::Doubling => return butterfly::butterfly(steps, team, kernel, false).await,
         Algorithm::Halving => return butterfly::butterfly(steps, team, kernel, true).await,
-        Algorithm::Chain => return chain::chain(steps, team, select::hop(topology), kernel).await,
-        Algorithm::Star => 1,
-        Algorithm::Sliced => select::owners(topology, team.size(), bytes),
+        Algorithm::ReduceBroadcast => 1,
+        Algorithm::ReduceScatterAllgather => select::owners(topology, team.size(), bytes),
     };
-    steps.engine.algorithm = if owners == 1 { "star" } else { "sliced" };
+    steps.engine.algorithm =
+        if owners == 1 { "reduce-broadcast" } else { "reduce-scatter-allgather" };
     let piece = select::piece(topology, team.size());
     let level = Level { team: Some(team), owners, lag: select::lag(topology, piece * team.size()) };
-    sliced::sliced(steps, &[level], piece * owners, kernel).await
+    reduce_scatter_allgather(steps, &[level], piece * owners, kernel).await
 }
 
 /// Within each host, between hosts, and within each host again.
 async fn two_level(steps: &mut Steps<'_>, reduction: &Reduction<'_>) -> Flow {
     let (topology, kernel) = (steps.topology, reduction.kernel);
     if select::pipelines_two_levels(topology, steps.output.len()) {
-        let (hosts, gateways) = (topology.hosts.len(), topology.gateways);
-        // Each gateway's share of a block, of which it holds one from every rank of its host.
+        let (hosts, leaders) = (topology.hosts.len(), topology.leaders);
+        // Each leader's share of a block, of which it holds one from every rank of its host.
         let share = (select::piece(topology, hosts) * hosts)
             .min(2 * select::piece(topology, topology.largest_host));
-        let within = Level { team: Some(&topology.host), owners: gateways, lag: 1 };
+        let within = Level { team: Some(&topology.host), owners: leaders, lag: 1 };
         let across = Level {
             team: topology.across.as_ref(),
             owners: hosts,
             lag: select::lag(topology, 2 * share),
         };
-        steps.engine.algorithm = "two-level sliced";
-        return sliced::sliced(steps, &[within, across], share * gateways, kernel).await;
+        steps.engine.algorithm = "two-level pipeline";
+        return reduce_scatter_allgather(steps, &[within, across], share * leaders, kernel).await;
     }
-    board::direct(steps, kernel, 1).await?;
+    slots::one_shot(steps, kernel, 1).await?;
     steps.input = None;
-    if let Some(heads) = topology.across.as_ref().filter(|_| topology.host.me == 0) {
-        over_links(steps, heads, reduction).await?;
+    if let Some(leaders) = topology.across.as_ref().filter(|_| topology.host.me == 0) {
+        over_links(steps, leaders, reduction).await?;
     }
-    on_board(steps, 0).await?;
+    in_slots(steps, 0).await?;
     steps.engine.algorithm = "two-level";
     Ok(())
 }

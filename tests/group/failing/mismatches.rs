@@ -2,7 +2,7 @@
 
 use crate::harness::{Member, assert_says, assert_verdict, failure, processes};
 use crate::support::meet;
-use allhands::{ErrorKind::Mismatch, Op, Result, Transport, testing::Ranks};
+use allhands::{ErrorKind::Mismatch, Op, Result};
 
 const ODD: usize = 2;
 
@@ -28,19 +28,6 @@ fn different_lengths_fail_everywhere_and_show_both() {
             let result = call!(group.allreduce(&mut values, Op::Sum));
             let text = assert_verdict(result, Mismatch, &[culprit]).to_string().replace(',', "");
             assert!(text.contains(&usual.to_string()) && text.contains(&odd.to_string()), "{text}");
-        }
-    });
-}
-
-/// With up to four cores, the usual length goes along a chain and the odd one is sliced.
-#[test]
-fn a_length_just_short_of_a_chain_fails_everywhere() {
-    Ranks::new(9).threads(|rank| {
-        for culprit in [0, 4, 8] {
-            let mut group = Member::built(rank.builder().transport(Transport::Tcp), &rank);
-            meet(&rank, &format!("formed-{culprit}"));
-            let mut values = vec![1f32; (1 << 20) - usize::from(rank.rank() == culprit)];
-            assert_verdict(call!(group.allreduce(&mut values, Op::Sum)), Mismatch, &[culprit]);
         }
     });
 }

@@ -2,7 +2,7 @@
 
 use crate::harness::{FOUR, MIXED, Member, Placement, on_each};
 use crate::support::{cue, cued};
-use allhands::internal::{Algorithm, Tuning};
+use allhands::internal::Tuning;
 use allhands::{Op, bf16, f16, testing::Ranks};
 use std::{thread, time::Duration};
 
@@ -164,17 +164,5 @@ fn parts_longer_than_the_caches_arrive_whole() {
         assert!(output.iter().copied().eq(part(0, rank).chain(part(1, rank))));
         call!(group.scatter(&input, &mut output[..length], 1)).unwrap();
         assert!(output[..length].iter().copied().eq(part(1, rank)));
-    });
-}
-
-#[test]
-fn a_chain_of_full_blocks_averages_once() {
-    Ranks::new(5).threads(|rank| {
-        let tuning = Tuning { algorithm: Some(Algorithm::Chain), ..Tuning::default() };
-        let mut group = Member::built(Placement::Tcp(5).builder(&rank, tuning), &rank);
-        let ramp = |offset: usize| (offset..offset + (1 << 19) + 3).map(|at| at as f64);
-        let mut values = Vec::from_iter(ramp(rank.rank()));
-        call!(group.allreduce(&mut values, Op::Mean)).unwrap();
-        assert!(values.into_iter().eq(ramp(2)));
     });
 }

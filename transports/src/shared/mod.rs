@@ -1,10 +1,9 @@
 //! Shared memory between the ranks of one host.
 //!
-//! One [`Segment`] holds everything: a [`Board`] on which each rank posts for all to read, and a
+//! One [`Segment`] holds everything: [`ShmSlots`] in which each rank posts for all to read, and a
 //! [`Pipe`] between each pair. Its members are numbered from zero and trust each other not to
 //! write out of turn, but no value read from the segment can send an access out of bounds.
 
-mod board;
 mod filler;
 #[cfg(target_os = "linux")]
 mod handoff;
@@ -14,11 +13,12 @@ mod handoff;
 mod pipe;
 mod segment;
 mod sleep;
+mod slots;
 
-pub use board::{Board, Head, Posts};
 pub use handoff::{Offer, Ticket, fetch};
 pub use pipe::Pipe;
 pub use segment::{Channel, Doorbell, Segment};
+pub use slots::{Posts, ShmSlots};
 
 #[cfg(all(test, target_os = "linux"))]
 mod tests;

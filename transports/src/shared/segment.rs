@@ -1,7 +1,7 @@
 //! The mapping, and where each thing lies in it.
 #![allow(unsafe_code)]
 
-use super::{Board, Pipe, board, pipe, sleep::Flag};
+use super::{Pipe, ShmSlots, pipe, sleep::Flag, slots};
 use rustix::mm::{MapFlags, ProtFlags, mmap, munmap};
 use std::{
     io,
@@ -26,7 +26,7 @@ pub enum Channel {
     Messages,
 }
 
-/// The sleep flags come first, then two board slots a member, then the rings.
+/// The sleep flags come first, then two slots a member, then the rings.
 #[derive(Debug, Clone, Copy)]
 pub(super) struct Geometry {
     pub members: usize,
@@ -42,7 +42,7 @@ impl Geometry {
         // Large buffers start near the start of a page, and on AMD a copy takes twice as long if its
         // target lies just after its source within their pages.
         let slots = (members * APART).next_multiple_of(PAGE) + PAGE / 2;
-        Self { members, ring, slots, rings: slots + 2 * members * board::SLOT }
+        Self { members, ring, slots, rings: slots + 2 * members * slots::SLOT }
     }
 
     pub fn length(&self) -> usize {
@@ -51,7 +51,7 @@ impl Geometry {
 
     #[inline]
     pub fn slot(&self, member: usize, round: u64) -> usize {
-        self.slots + (2 * member + (round & 1) as usize) * board::SLOT
+        self.slots + (2 * member + (round & 1) as usize) * slots::SLOT
     }
 
     pub fn ring(&self, channel: Channel, from: usize, to: usize) -> usize {
@@ -169,16 +169,16 @@ impl Segment {
         Geometry::new(members).length()
     }
 
-    /// Gives this member's board, its doorbell, and for each member a pipe of each [`Channel`].
+    /// Gives this member's slots, its doorbell, and for each member a pipe of each [`Channel`].
     ///
-    /// The board waits only for those in `present`, which must list the same members, in the same
-    /// order, on each of them. Its methods number members by their place in that list.
-    pub fn split(self, present: &[usize]) -> (Board, Doorbell, Vec<[Pipe; 2]>) {
+    /// The slots wait only for those in `present`, which must list the same members, in the same
+    /// order, on each of them. Their methods number members by their place in that list.
+    pub fn split(self, present: &[usize]) -> (ShmSlots, Doorbell, Vec<[Pipe; 2]>) {
         let pipes = |peer| {
             [Channel::Calls, Channel::Messages].map(|on| Pipe::new(self.0.clone(), on, peer))
         };
         let pipes = (0..self.0.geometry.members).map(pipes).collect();
-        (Board::new(self.0.clone(), present), Doorbell(self.0), pipes)
+        (ShmSlots::new(self.0.clone(), present), Doorbell(self.0), pipes)
     }
 }
 

@@ -1,13 +1,28 @@
 use super::*;
 use crate::{copy, stream};
 
-async fn pair() -> [Segment; 2] {
+async fn host(members: usize) -> Vec<Segment> {
     let ticket = std::array::from_fn(|_| fastrand::u8(..));
-    let offer = Offer::new(ticket, 2).unwrap();
+    let offer = Offer::new(ticket, members).unwrap();
+    let mut segments = vec![offer.segment().unwrap()];
+    let guests = async {
+        for member in 1..members {
+            segments.push(fetch(ticket, member, members).await.unwrap());
+        }
+    };
     tokio::select! {
         () = offer.serve() => panic!("the offer ended"),
-        guest = fetch(ticket, 1, 2) => [offer.segment().unwrap(), guest.unwrap()],
+        () = guests => segments,
     }
+}
+
+async fn pair() -> [Segment; 2] {
+    host(2).await.try_into().unwrap()
+}
+
+fn meet(all: &mut [ShmSlots]) {
+    all.iter_mut().for_each(|slots| slots.post(&[0; 4]));
+    all.iter_mut().for_each(|slots| assert_eq!(slots.complete(&[0; 4]), Ok(true)));
 }
 
 async fn pipes() -> (Pipe, Pipe) {
@@ -74,41 +89,60 @@ async fn a_round_completes_when_all_have_posted_the_same_head() {
 
 #[tokio::test]
 async fn the_last_answer_outlasts_a_faster_members_next_draft() {
-    fn meet(boards: &mut [Board; 2]) {
-        boards.iter_mut().for_each(|board| board.post(&[0; 4]));
-        boards.iter_mut().for_each(|board| assert_eq!(board.complete(&[0; 4]), Ok(true)));
-    }
-    let mut boards = pair().await.map(|segment| segment.split(&[0, 1]).0);
+    let mut both = pair().await.map(|segment| segment.split(&[0, 1]).0);
     // Three rounds a turn bring up each of the four arrangements of the slots.
     for _ in 0..4 {
-        boards[0].lend(100).fill(1);
-        boards[1].lend(100).fill(2);
-        meet(&mut boards);
-        for board in &mut boards {
-            board.borrow(100).iter_mut().for_each(|byte| *byte *= 10);
-            board.lend(0);
+        both[0].lend(100).fill(1);
+        both[1].lend(100).fill(2);
+        meet(&mut both);
+        for slots in &mut both {
+            slots.borrow(100).iter_mut().for_each(|byte| *byte *= 10);
+            slots.lend(0);
         }
-        meet(&mut boards);
-        assert_eq!(boards[0].lend(100), [10; 100]);
-        boards[0].open(100).0.fill(3);
-        assert_eq!(boards[1].lend(100), [20; 100]);
-        boards[1].open(100).0.fill(4);
-        meet(&mut boards);
-        assert_eq!(boards[0].open(0).1.of(1, 100), [4; 100]);
-        assert_eq!(boards[1].open(0).1.of(0, 100), [3; 100]);
+        meet(&mut both);
+        assert_eq!(both[0].lend(100), [10; 100]);
+        both[0].open(100).0.fill(3);
+        assert_eq!(both[1].lend(100), [20; 100]);
+        both[1].open(100).0.fill(4);
+        meet(&mut both);
+        assert_eq!(both[0].open(0).1.of(1, 100), [4; 100]);
+        assert_eq!(both[1].open(0).1.of(0, 100), [3; 100]);
     }
 }
 
 #[tokio::test]
-#[should_panic(expected = "on_loan")]
-async fn a_lender_cannot_read_what_it_has_lent() {
-    let mut boards = pair().await.map(|segment| segment.split(&[0, 1]).0);
-    for board in &mut boards {
-        board.lend(100);
-        board.post(&[0; 4]);
+async fn drafts_never_overlap_even_when_members_are_in_different_calls() {
+    /// Every byte that a member gets for one kind of draft, which `visit` may write.
+    fn draft(slots: &mut ShmSlots, members: usize, kind: usize, mut visit: impl FnMut(&mut [u8])) {
+        match kind {
+            0 => visit(slots.open(8).0),
+            1 => visit(slots.open(ShmSlots::CAPACITY).0),
+            _ if members == 2 => visit(slots.lend([128, ShmSlots::CAPACITY][kind - 2])),
+            _ => {
+                let length = [128, ShmSlots::part_capacity(members)][kind - 2];
+                (0..members).for_each(|reader| visit(slots.open_part(reader, length).0));
+            }
+        }
     }
-    assert_eq!(boards[0].complete(&[0; 4]), Ok(true));
-    boards[0].open(0).1.of(0, 100);
+    for members in [2, 3] {
+        let present = Vec::from_iter(0..members);
+        let mut all =
+            Vec::from_iter(host(members).await.into_iter().map(|it| it.split(&present).0));
+        for _round in 0..4 {
+            for (odd, usual) in (0..4).flat_map(|odd| (0..4).map(move |usual| (odd, usual))) {
+                let kind = |member| if member == 0 { odd } else { usual };
+                for (member, slots) in all.iter_mut().enumerate() {
+                    draft(slots, members, kind(member), |bytes| bytes.fill(member as u8));
+                }
+                for (member, slots) in all.iter_mut().enumerate() {
+                    draft(slots, members, kind(member), |bytes| {
+                        assert!(*bytes == *vec![member as u8; bytes.len()], "{odd} and {usual}");
+                    });
+                }
+            }
+            meet(&mut all);
+        }
+    }
 }
 
 #[tokio::test]

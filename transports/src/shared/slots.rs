@@ -7,17 +7,16 @@ use std::sync::{
     atomic::Ordering::{Acquire, Relaxed, Release},
 };
 
-/// What a post says about itself. All the posts of a round must say the same.
-pub type Head = [u64; 4];
-
-/// A slot opens with the round's number and the head. A short payload follows in the same cache
-/// line, and a longer one starts on the next.
+/// A slot opens with the round's number and the call's head. A short payload follows in the same
+/// cache line. Then come two areas: one for longer posts, and one for parts or loans.
 const INLINE_AT: usize = 40;
 const LINE: usize = 64;
+const WHOLE_AT: usize = LINE;
+const PARTS_AT: usize = WHOLE_AT + ShmSlots::CAPACITY;
 /// The odd size keeps the members' slots out of each other's cache sets.
-pub(super) const SLOT: usize = Board::CAPACITY + 4096 + 256;
+pub(super) const SLOT: usize = 2 * ShmSlots::CAPACITY + 4096 + 256;
 
-/// One member's side of the board.
+/// One member's side of a host's slots.
 ///
 /// Each member has two slots, for odd and even rounds. It drafts round r + 1 only after it has seen
 /// everyone's round r, and nobody posts r before it has finished reading r - 1, whose slot the
@@ -25,11 +24,12 @@ pub(super) const SLOT: usize = Board::CAPACITY + 4096 + 256;
 ///
 /// So a draft may use any member's slot of that parity. Members trade places every other time, and
 /// each writes where it last read. Those lines are in its cache already, which halves the traffic
-/// between caches. Drafts overlap only if their heads differ, and then nobody reads them.
+/// between caches. Who may write a byte depends on the round alone, and never on the kind or length
+/// of a draft. So drafts do not overlap even when members are in different calls.
 ///
 /// Two members can instead [`lend`](Self::lend) their posts, and answer each other in place.
 #[derive(Debug)]
-pub struct Board {
+pub struct ShmSlots {
     mapping: Arc<Mapping>,
     others: Box<[usize]>,
     present: Box<[usize]>,
@@ -39,32 +39,26 @@ pub struct Board {
     round: u64,
     /// How many of `others` are known to have posted it.
     seen: usize,
-    /// The last round for which this member lent its slot.
-    lent: u64,
-    /// Whether the draft came from `lend`.
-    lending: bool,
-    /// Whether the last post did. Such a round is for `borrow`, and any other for `Posts`.
-    on_loan: bool,
+    /// How far apart the parts of a slot lie.
+    stride: usize,
 }
 
-impl Board {
-    /// The most bytes in one post.
-    pub const CAPACITY: usize = 1 << 20;
+impl ShmSlots {
+    /// The most bytes in one post or loan.
+    pub const CAPACITY: usize = 512 << 10;
+
+    /// The most bytes in one part, among so many `members`.
+    pub fn part_capacity(members: usize) -> usize {
+        // An odd number of lines keeps the parts out of each other's cache sets.
+        let lines = Self::CAPACITY / LINE / members;
+        lines.saturating_sub(1 - lines % 2) * LINE
+    }
 
     pub(super) fn new(mapping: Arc<Mapping>, present: &[usize]) -> Self {
         let others: Box<[usize]> = present.iter().copied().filter(|&m| m != mapping.me).collect();
         let me = present.iter().take_while(|&&member| member != mapping.me).count();
-        Self {
-            seen: others.len(),
-            others,
-            present: present.into(),
-            me,
-            mapping,
-            round: 0,
-            lent: 0,
-            lending: false,
-            on_loan: false,
-        }
+        let (seen, stride) = (others.len(), Self::part_capacity(present.len()));
+        Self { seen, others, present: present.into(), me, mapping, round: 0, stride }
     }
 
     /// The next post, `length` bytes to fill in, and the posts of the round that has just ended.
@@ -73,37 +67,30 @@ impl Board {
     /// If that round is not complete, or `length` is over the capacity.
     #[inline]
     pub fn open(&mut self, length: usize) -> (&mut [u8], Posts<'_>) {
-        self.lending = false;
         self.open_at(self.payload(self.mapping.me, self.round + 1, length), length)
     }
 
-    /// Like [`open`](Self::open), for a post that has a part of `length` bytes for each member.
+    /// Like [`open`](Self::open), for a post that has a part for each of three or more members.
     /// It gives the part for `reader`. The poster's own part is for all to read.
     #[inline]
     pub fn open_part(&mut self, reader: usize, length: usize) -> (&mut [u8], Posts<'_>) {
-        self.lending = false;
         self.open_at(self.part(self.me, reader, self.round + 1, length), length)
     }
 
     /// Like [`open`](Self::open), for a post that the one other member will [`borrow`](Self::borrow).
     /// It holds that member's answer to the post before last, if that was lent.
-    ///
-    /// Both members lend in the same rounds, and once more to read the last answer. That keeps the
-    /// next draft, whatever its kind, out of the slot in which the other may still be reading.
     #[inline]
     pub fn lend(&mut self, length: usize) -> &mut [u8] {
-        assert!(self.others.len() == 1 && length <= Self::CAPACITY);
-        (self.lent, self.lending) = (self.round + 1, true);
-        self.open_at(self.mapping.geometry.slot(self.mapping.me, self.lent) + LINE, length).0
+        self.open_at(self.loan(self.mapping.me, self.round + 1, length), length).0
     }
 
     /// What the other member lent in the round that has just ended, to be overwritten with an answer.
     #[inline]
     pub fn borrow(&mut self, length: usize) -> &mut [u8] {
-        assert!(self.seen == 1 && self.on_loan && length <= Self::CAPACITY);
-        let at = self.mapping.geometry.slot(self.others[0], self.round) + LINE;
-        // SAFETY: the lender has posted, and leaves this slot alone until our next `post`, which
-        // needs this borrow to have ended. No third member reads it.
+        assert!(self.seen == 1);
+        let at = self.loan(self.others[0], self.round, length);
+        // SAFETY: the lender has posted, and leaves this loan alone until our next `post`, which
+        // needs this borrow to have ended. Two members have no parts, so `Posts` cannot reach it.
         unsafe { self.mapping.bytes_mut(at, length) }
     }
 
@@ -111,7 +98,8 @@ impl Board {
     fn open_at(&mut self, at: usize, length: usize) -> (&mut [u8], Posts<'_>) {
         assert!(self.seen == self.others.len());
         // SAFETY: everyone has posted the current round, so nobody still reads the one before it,
-        // and nobody reads the next before `post`, which needs this borrow to have ended.
+        // and nobody reads the next before `post`, which needs this borrow to have ended. In one
+        // round `payload`, `part` and `loan` give no byte to two writers.
         (unsafe { self.mapping.bytes_mut(at, length) }, Posts(self))
     }
 
@@ -122,36 +110,36 @@ impl Board {
             return self.mapping.geometry.slot(member, round) + INLINE_AT;
         }
         let member = match *self.present {
-            [first, second] if self.trades(round) => first + second - member,
+            [first, second] if trades(round) => first + second - member,
             _ => member,
         };
-        self.mapping.geometry.slot(member, round) + LINE
+        self.mapping.geometry.slot(member, round) + WHOLE_AT
     }
 
     #[inline]
     fn part(&self, writer: usize, reader: usize, round: u64, length: usize) -> usize {
         let members = self.present.len();
-        assert!(writer.max(reader) < members && length <= Self::CAPACITY / members);
-        let (slot, place) = match self.trades(round) {
+        assert!(members > 2 && writer.max(reader) < members && length <= self.stride);
+        let (slot, place) = match trades(round) {
             false => (writer, reader),
             true if writer == reader => ((writer + 1) % members, (writer + 1) % members),
             true => (reader, writer),
         };
-        self.mapping.geometry.slot(self.present[slot], round) + LINE + place * length
+        self.mapping.geometry.slot(self.present[slot], round) + PARTS_AT + place * self.stride
     }
 
     #[inline]
-    fn trades(&self, round: u64) -> bool {
-        round & 2 != 0 && round != self.lent
+    fn loan(&self, lender: usize, round: u64, length: usize) -> usize {
+        assert!(self.present.len() == 2 && length <= Self::CAPACITY);
+        self.mapping.geometry.slot(lender, round) + PARTS_AT
     }
 
-    /// Publishes the draft, which starts a round.
+    /// Publishes the draft, which starts a round. All its posts must have the same `head`.
     #[inline]
-    pub fn post(&mut self, head: &Head) {
+    pub fn post(&mut self, head: &[u64; 4]) {
         assert!(self.seen == self.others.len());
         self.round += 1;
         self.seen = 0;
-        self.on_loan = std::mem::take(&mut self.lending);
         let [stamp, words @ ..] = self.header(self.mapping.me);
         for (word, &value) in words.iter().zip(head) {
             word.store(value, Relaxed);
@@ -167,7 +155,7 @@ impl Board {
 
     /// Whether the round is complete. An error gives a member whose head differs, and that head.
     #[inline]
-    pub fn complete(&mut self, head: &Head) -> Result<bool, (usize, Head)> {
+    pub fn complete(&mut self, head: &[u64; 4]) -> Result<bool, (usize, [u64; 4])> {
         while let Some(&member) = self.others.get(self.seen) {
             let [stamp, words @ ..] = self.header(member);
             if stamp.load(Acquire) != self.round {
@@ -205,9 +193,14 @@ impl Board {
     }
 }
 
+#[inline]
+fn trades(round: u64) -> bool {
+    round & 2 != 0
+}
+
 /// The posts of a complete round.
 #[derive(Debug, Clone, Copy)]
-pub struct Posts<'a>(&'a Board);
+pub struct Posts<'a>(&'a ShmSlots);
 
 impl<'a> Posts<'a> {
     /// What `member` posted, given the length that it drafted.
@@ -224,9 +217,8 @@ impl<'a> Posts<'a> {
 
     #[inline]
     fn at(self, at: usize, length: usize) -> &'a [u8] {
-        assert!(!self.0.on_loan);
-        // SAFETY: nobody borrows in this round. A member reuses this slot only after our next
-        // `post`, which needs this borrow to have ended.
+        // SAFETY: a member reuses this slot only after our next `post`, which
+        // needs this borrow to have ended.
         unsafe { self.0.mapping.bytes(at, length) }
     }
 }

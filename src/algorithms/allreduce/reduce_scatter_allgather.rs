@@ -2,8 +2,8 @@
 //! and sends the result to all.
 //!
 //! For long buffers: two steps a block and 2 b (n - 1) / n bytes, which is the least possible. With
-//! one owner it is a star, which has the fewest messages. With two levels, a host's gateways own
-//! slices of the block, and each cuts its slice again among the other hosts' gateways.
+//! one owner it is a reduce and a broadcast, which has the fewest messages. With two levels, a host's leaders own
+//! slices of the block, and each cuts its slice again among the other hosts' leaders.
 //!
 //! The stages of different blocks overlap. At each tick a stage takes the block that the stage
 //! before it had `lag` ticks ago, so that many blocks are in flight on a network with latency.
@@ -75,16 +75,16 @@ impl Cut<'_> {
     fn gather(&self, steps: &mut Steps<'_>) {
         for (position, peer) in self.team.others() {
             if self.team.me < self.owners {
-                steps.send_piece(peer, Output, self.slice(self.team.me));
+                steps.send(peer, Output, self.slice(self.team.me));
             }
             if position < self.owners {
-                steps.recv_piece(peer, Output, self.slice(position));
+                steps.recv(peer, Output, self.slice(position));
             }
         }
     }
 }
 
-pub(super) async fn sliced(
+pub(super) async fn reduce_scatter_allgather(
     steps: &mut Steps<'_>,
     levels: &[Level<'_>],
     size: usize,

@@ -1,8 +1,8 @@
 //! Allreduce within a host, folding in rank order straight out of shared memory.
 //!
-//! Direct: each rank posts its buffer, and all fold all of them. Sliced, for long buffers: each
-//! posts the slices that others own, folds its own, and copies the rest out. Those three stages run
-//! on consecutive blocks, so a block costs one round.
+//! One shot: each rank posts its buffer, and all fold all of them. Reduce-scatter and allgather, for
+//! long buffers: each posts the slices that others own, folds its own, and copies the rest out. Those
+//! three stages run on consecutive blocks, so a block costs one round.
 
 use super::super::{
     select::{self, Algorithm},
@@ -23,8 +23,8 @@ pub(crate) fn quick_allreduce(steps: &mut Steps<'_>) -> bool {
     let plain = topology.tuning.algorithm.is_none() && topology.tuning.block.is_none();
     let quick = plain
         && topology.is_one_host()
-        && select::board_allreduce(topology, length, 0) == Some(Algorithm::Direct);
-    steps.engine.algorithm = "direct";
+        && select::slots_allreduce(topology, length, 0) == Some(Algorithm::OneShot);
+    steps.engine.algorithm = "one-shot";
     quick && draft(steps, 0..length)
 }
 
@@ -35,26 +35,27 @@ pub(crate) fn quick_fold(steps: &mut Steps<'_>, kernel: &dyn Kernel) {
 
 #[inline]
 fn draft(steps: &mut Steps<'_>, range: Range<usize>) -> bool {
-    let Some(board) = &mut steps.engine.board else { return false };
-    copy(board.open(range.len()).0, &steps.input.unwrap_or(steps.output)[range]);
+    let Some(slots) = &mut steps.engine.slots else { return false };
+    copy(slots.open(range.len()).0, &steps.input.unwrap_or(steps.output)[range]);
     true
 }
 
 #[inline]
 fn fold(steps: &mut Steps<'_>, kernel: &dyn Kernel, range: Range<usize>, ranks: usize) {
-    let (Some(board), host, length @ 1..) =
-        (&mut steps.engine.board, &steps.topology.host, range.len())
+    let (Some(slots), host, length @ 1..) =
+        (&mut steps.engine.slots, &steps.topology.host, range.len())
     else {
         return;
     };
-    let (posts, own) = (board.open(0).1, steps.input.map(|input| &input[range.clone()]));
+    let (posts, own) = (slots.open(0).1, steps.input.map(|input| &input[range.clone()]));
     let operand = |member| if member == host.me { own } else { Some(posts.of(member, length)) };
     kernel.fold(&mut steps.output[range], host.size(), &operand, ranks);
 }
 
-pub(super) async fn direct(steps: &mut Steps<'_>, kernel: &dyn Kernel, ranks: usize) -> Flow {
-    let (all, size) = (0..steps.output.len(), whole(select::post(steps.topology), kernel.width()));
-    steps.engine.algorithm = "direct";
+pub(super) async fn one_shot(steps: &mut Steps<'_>, kernel: &dyn Kernel, ranks: usize) -> Flow {
+    let (all, size) =
+        (0..steps.output.len(), whole(select::slot_block(steps.topology), kernel.width()));
+    steps.engine.algorithm = "one-shot";
     for range in (0..blocks(all.len(), size)).map(|index| block(&all, size, index)) {
         if !draft(steps, range.clone()) {
             steps.copy(range.clone(), range.start);
@@ -66,10 +67,10 @@ pub(super) async fn direct(steps: &mut Steps<'_>, kernel: &dyn Kernel, ranks: us
     Ok(())
 }
 
-pub(super) async fn sliced(steps: &mut Steps<'_>, kernel: &dyn Kernel) -> Flow {
+pub(super) async fn reduce_scatter_allgather(steps: &mut Steps<'_>, kernel: &dyn Kernel) -> Flow {
     let (all, host) = (0..steps.output.len(), &steps.topology.host);
     let slice = slice_size(
-        whole(select::post(steps.topology).min(all.len()), kernel.width()),
+        whole(select::slot_block(steps.topology).min(all.len()), kernel.width()),
         host.size(),
         kernel.width(),
     );
@@ -77,10 +78,10 @@ pub(super) async fn sliced(steps: &mut Steps<'_>, kernel: &dyn Kernel) -> Flow {
     let (size, stride) = (slice * host.size(), slice.next_multiple_of(64));
     let count = blocks(all.len(), size);
     let part = |index: usize, owner: usize| block(&block(&all, size, index), slice, owner);
-    steps.engine.algorithm = "sliced";
+    steps.engine.algorithm = "reduce-scatter-allgather";
     for round in 0..count + 2 {
-        let Some(board) = &mut steps.engine.board else { break };
-        let (draft, posts) = board.open_part(host.me, stride);
+        let Some(slots) = &mut steps.engine.slots else { break };
+        let (draft, posts) = slots.open_part(host.me, stride);
         if let Some(mine) =
             round.checked_sub(1).map(|index| part(index, host.me)).filter(|it| !it.is_empty())
         {
@@ -96,7 +97,7 @@ pub(super) async fn sliced(steps: &mut Steps<'_>, kernel: &dyn Kernel) -> Flow {
             copy(&mut draft[..mine.len()], &steps.output[mine]);
         }
         for (owner, _) in host.others() {
-            let (fresh, (draft, posts)) = (part(round, owner), board.open_part(owner, stride));
+            let (fresh, (draft, posts)) = (part(round, owner), slots.open_part(owner, stride));
             copy(&mut draft[..fresh.len()], &steps.input.unwrap_or(steps.output)[fresh]);
             if let Some(done) = round.checked_sub(2).map(|index| part(index, owner)) {
                 copy(

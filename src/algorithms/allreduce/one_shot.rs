@@ -1,4 +1,4 @@
-//! Direct exchange: every rank sends its whole buffer to every other, and all fold in rank order.
+//! One shot: every rank sends its whole buffer to every other, and all fold in rank order.
 //!
 //! For short buffers in small teams. One step, and (n - 1) b bytes from each rank.
 
@@ -7,12 +7,12 @@ use crate::{
     reduce::Kernel,
 };
 
-pub(super) async fn direct(steps: &mut Steps<'_>, team: &RankSet, kernel: &dyn Kernel) -> Flow {
+pub(super) async fn one_shot(steps: &mut Steps<'_>, team: &RankSet, kernel: &dyn Kernel) -> Flow {
     let length = steps.output.len();
     let slot = |position: usize| {
         (position - usize::from(position > team.me)) * length.next_multiple_of(64)
     };
-    steps.engine.algorithm = "direct";
+    steps.engine.algorithm = "one-shot";
     steps.engine.scratch.reserve(slot(team.size()));
     for (position, peer) in team.others() {
         steps.send(peer, Input, 0..length);
