@@ -57,8 +57,12 @@ impl Backend for Redis {
 
 fn classify(error: RedisError) -> StoreError {
     // The library drops the code of a refused AUTH or SELECT, so only the text tells the cause.
-    const PASSING: [&str; 3] = ["max number of clients", "is busy running", "is loading the"];
-    let text = error.to_string();
+    const PASSING: [&str; 2] = ["max number of clients", "is busy running"];
+    let mut text = error.to_string();
+    // A full server says so once and hangs up. The library awaits more replies, and loses that one.
+    if error.is_connection_dropped() && !error.is_connection_refusal() {
+        text += "; the server hung up, as it does when it has reached `maxclients`";
+    }
     let kind = match (error.kind(), error.code()) {
         _ if PASSING.iter().any(|words| text.contains(words)) => StoreErrorKind::Unavailable,
         (ErrorKind::AuthenticationFailed, _)

@@ -193,15 +193,26 @@ mod redis {
     async fn a_server_with_no_room_for_a_client_is_a_passing_fault() {
         let store = open(&format!("redis://:test-password@{SMALL_REDIS}/1"), None).unwrap();
         let only_client = std::net::TcpStream::connect(SMALL_REDIS).unwrap();
-        // The refusal races with the reset that follows it.
-        let mut texts = Vec::new();
-        for _ in 0..20 {
-            texts.push(fails(store.get("key").await, Unavailable, &[]));
-        }
-        assert!(texts.iter().any(|text| text.contains("max number of clients")), "{texts:?}");
+        fails(store.get("key").await, Unavailable, &["maxclients"]);
         drop(only_client);
         let deadline = std::time::Instant::now() + PATIENCE;
         allhands_rendezvous::retry(deadline, || store.set("key", b"1")).await.unwrap();
+    }
+
+    #[tokio::test]
+    async fn a_passing_fault_in_reply_to_auth_or_select_is_still_one() {
+        for (user, refusal) in [
+            (":password@", "ERR max number of clients reached"),
+            ("", "BUSY Redis is busy running a script."),
+        ] {
+            let address = crate::support::listen(move |mut stream| {
+                let replies = format!("-{refusal}\r\n").repeat(8);
+                std::io::Write::write_all(&mut stream, replies.as_bytes())?;
+                std::io::copy(&mut stream, &mut std::io::sink()).map(drop)
+            });
+            let store = open(&format!("redis://{user}{address}/1"), None).unwrap();
+            fails(store.get("key").await, Unavailable, &[refusal.split_once(' ').unwrap().1]);
+        }
     }
 
     #[tokio::test]
