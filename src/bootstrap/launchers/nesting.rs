@@ -46,8 +46,9 @@ fn keep_the_last_set(
     for environment in ancestors {
         let earlier = Variables(&|name| environment.get(name).cloned());
         let changed = |family: &&Family| {
-            // A size that users set may have been set at any time.
-            let size = Some(family.size).filter(|&size| size != ALLHANDS.size);
+            // Where users must supply the size, it says nothing of when the launcher ran.
+            let own_size = family.size != ALLHANDS.size || family.rank == ALLHANDS.rank;
+            let size = own_size.then_some(family.size);
             let mut names = [family.rank].into_iter().chain(size).chain(family.launch_id);
             names.any(|name| earlier.get(name) != variables.get(name))
         };

@@ -99,6 +99,8 @@ fn an_inherited_rank_loses_even_where_it_happens_to_agree() {
         let torchrun = "RANK=0; WORLD_SIZE=4; TORCHELASTIC_RUN_ID=none";
         assert_place(below(&[SHARED, pod, MPIRUN, torchrun]).unwrap(), "torchrun", 0, 4);
     }
+    let ours = |size| format!("ALLHANDS_RANK=0; ALLHANDS_SIZE={size}");
+    assert_place(below(&[SHARED, &ours(1), MPIRUN, &ours(8)]).unwrap(), "allhands", 0, 8);
 }
 
 #[test]
