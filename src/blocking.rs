@@ -125,6 +125,11 @@ impl Group {
         self.0.describe_last()
     }
 
+    #[doc(hidden)]
+    pub fn execute(&mut self, request: crate::untyped::Request<'_>) -> Result<()> {
+        run(self.0.execute(request))
+    }
+
     twins! {
         fn allreduce[T: Element](data: &mut [T], op: Op) -> ();
         fn allreduce_into[T: Element](input: &[T], output: &mut [T], op: Op) -> ();
@@ -135,6 +140,19 @@ impl Group {
         fn reduce[T: Element](data: &mut [T], op: Op, root: usize) -> ();
         fn reduce_scatter[T: Element](input: &[T], output: &mut [T], op: Op) -> ();
         fn reduce_scatterv[T: Element](input: &[T], output: &mut [T], counts: &[usize], op: Op) -> ();
+        fn reduce_with[T: Pod + Send + Sync](data: &mut [T], combine: impl Fn(T, T) -> T + Send + Sync, root: usize) -> ();
+        fn reduce_scatter_with[T: Pod + Send + Sync](input: &[T], output: &mut [T], combine: impl Fn(T, T) -> T + Send + Sync) -> ();
+        fn reduce_scatter_in_place[T: Element](data: &mut [T], op: Op) -> ();
+        fn reduce_scatter_list[T: Element](inputs: &[&[T]], output: &mut [T], op: Op) -> ();
+        fn reduce_values[V: Serialize + DeserializeOwned](value: V, merge: impl FnMut(V, V) -> V, root: usize) -> Option<V>;
+        fn allreduce_values[V: Serialize + DeserializeOwned](value: V, merge: impl FnMut(V, V) -> V) -> V;
+        fn scan[T: Element](data: &mut [T], op: Op) -> ();
+        fn exscan[T: Element](data: &mut [T], op: Op) -> ();
+        fn allgather_in_place[T: Data](data: &mut [T]) -> ();
+        fn allgather_list[T: Data](input: &[T], outputs: &mut [&mut [T]]) -> ();
+        fn gather_list[T: Data](input: &[T], outputs: &mut [&mut [T]], root: usize) -> ();
+        fn scatter_list[T: Data](inputs: &[&[T]], output: &mut [T], root: usize) -> ();
+        fn alltoall_list[T: Data](inputs: &[&[T]], outputs: &mut [&mut [T]]) -> ();
         fn barrier() -> ();
         fn broadcast[T: Data](data: &mut [T], root: usize) -> ();
         fn broadcast_value[V: Serialize + DeserializeOwned](value: Option<&V>, root: usize) -> V;

@@ -48,6 +48,16 @@ pub use types::{Data, Element, Op, Parts};
 #[doc = include_str!("../README.md")]
 struct Readme;
 
+/// Calls on buffers of bytes, for this project's bindings to other languages: see `Group::execute`
+/// and `blocking::Group::execute`. Nothing here is promised.
+#[doc(hidden)]
+pub mod untyped {
+    pub use crate::{
+        group::{Collective, Request},
+        types::Scalar,
+    };
+}
+
 /// For this project's own tests, benchmarks and command. Nothing here is promised.
 #[doc(hidden)]
 pub mod internal {

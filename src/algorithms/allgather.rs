@@ -1,27 +1,33 @@
-//! Allgather, with even or uneven parts. The input is this rank's part.
+//! Allgather, with even or uneven parts. The input is this rank's part, unless that is in its place.
 
 use super::{
-    Spans, select,
+    Buffer::*,
+    Flow, Plan, Scheme, Spans, Steps, place, select,
     shapes::{block, blocks},
+    source,
 };
-use crate::progress::{Buffer::*, Flow, Steps, place};
 use allhands_transports::copy;
+use std::ops::Range;
 
-pub(crate) async fn allgather(steps: &mut Steps<'_>, spans: Spans<'_>) -> Flow {
-    if select::allgather_doubles(steps.topology, steps.output.len()) {
-        doubling(steps, spans).await
-    } else if steps.topology.is_one_host() && steps.engine.slots.is_some() {
-        in_slots(steps, spans).await
-    } else {
-        relayed(steps, spans).await
+pub(crate) async fn run(steps: &mut Steps<'_>, plan: Plan, spans: Spans<'_>) -> Flow {
+    match plan.scheme {
+        Scheme::Doubling => doubling(steps, spans).await,
+        Scheme::Slots => in_slots(steps, plan.block, spans).await,
+        _ => relayed(steps, plan, spans).await,
     }
+}
+
+/// Where this rank's part lies in the input.
+#[inline]
+fn own(steps: &Steps<'_>, spans: Spans<'_>) -> Range<usize> {
+    let mine = spans.of(steps.topology.all.me);
+    if steps.input.is_some() { 0..mine.len() } else { mine }
 }
 
 /// Bruck's algorithm, for short parts in large groups: in each of log n steps a rank passes on all
 /// that it has, and so doubles it.
 async fn doubling(steps: &mut Steps<'_>, spans: Spans<'_>) -> Flow {
     let (me, size) = (steps.topology.all.me, steps.topology.all.size());
-    steps.engine.algorithm = "doubling";
     steps.copy(0..spans.of(me).len(), spans.of(me).start);
     for distance in (0..size.next_power_of_two().ilog2()).map(|power| 1 << power) {
         let (to, from, count) =
@@ -41,15 +47,13 @@ async fn doubling(steps: &mut Steps<'_>, spans: Spans<'_>) -> Flow {
 }
 
 /// Within a host: each rank posts a block of its part, and copies out the others'.
-async fn in_slots(steps: &mut Steps<'_>, spans: Spans<'_>) -> Flow {
-    let (all, size, input) =
-        (&steps.topology.all, select::slot_block(steps.topology), steps.input.unwrap_or_default());
-    steps.engine.algorithm = "direct";
+async fn in_slots(steps: &mut Steps<'_>, size: usize, spans: Spans<'_>) -> Flow {
+    let (all, own) = (&steps.topology.all, own(steps, spans));
     steps.spills = select::spills(steps.topology, steps.output.len());
     for index in 0..blocks(spans.longest(), size) {
-        let mine = block(&(0..input.len()), size, index);
+        let mine = block(&own, size, index);
         if let Some(slots) = &mut steps.engine.slots {
-            copy(slots.open(mine.len()).0, &input[mine.clone()]);
+            copy(slots.open(mine.len()).0, source(&steps.input, &steps.output, mine.clone()));
         }
         if steps.post(size * all.size())? {
             steps.meet().await?;
@@ -67,11 +71,11 @@ async fn in_slots(steps: &mut Steps<'_>, spans: Spans<'_>) -> Flow {
 
 /// Each rank sends its part to the ranks of its host, and to one rank of every other host, which
 /// relays it there. So a byte enters a host once. With a rank a host, it is a direct exchange.
-async fn relayed(steps: &mut Steps<'_>, spans: Spans<'_>) -> Flow {
+async fn relayed(steps: &mut Steps<'_>, plan: Plan, spans: Spans<'_>) -> Flow {
     let topology = steps.topology;
-    let (me, size) = (topology.all.me, select::piece(topology, topology.all.size()));
+    let (me, size, own) = (topology.all.me, plan.block, own(steps, spans));
     let count = blocks(spans.longest(), size);
-    let lag = select::lag(topology, size * topology.all.size()).min(count - 1);
+    let lag = plan.depth.min(count) - 1;
     // Who gets `origin`'s part at first hand on behalf of `rank`.
     let relay = |origin: usize, rank: usize| {
         let ((host, _), (home, position)) = (topology.positions[rank], topology.positions[origin]);
@@ -81,10 +85,9 @@ async fn relayed(steps: &mut Steps<'_>, spans: Spans<'_>) -> Flow {
             topology.hosts[host][(home + position) % topology.hosts[host].len()]
         }
     };
-    steps.engine.algorithm = if topology.is_two_level() { "two-level" } else { "direct" };
     steps.spills = !topology.is_two_level() && select::spills(topology, steps.output.len());
     for tick in 0..count + lag {
-        let mine = block(&(0..spans.of(me).len()), size, tick);
+        let mine = block(&own, size, tick);
         steps.ticket = 2 * tick;
         for (peer, _) in topology.all.others().filter(|_| tick < count) {
             if relay(me, peer) == peer {

@@ -4,33 +4,33 @@
 //! enters a host once.
 
 use super::{
+    Buffer::Output,
+    Flow, Plan, Scheme, Steps,
     exchange::exchange,
-    select,
+    place, select,
     shapes::{Tree, block, blocks},
 };
-use crate::progress::{Buffer::Output, Flow, Steps, place};
 use allhands_transports::copy;
 
 #[inline]
-pub(crate) async fn broadcast(steps: &mut Steps<'_>, root: usize) -> Flow {
-    let (topology, all) = (steps.topology, 0..steps.output.len());
-    if topology.is_one_host() && select::broadcasts_in_slots(topology, all.len()) {
-        return in_slots(steps, root).await;
+pub(crate) async fn run(steps: &mut Steps<'_>, plan: Plan, root: usize) -> Flow {
+    let (all, is_root) = (0..steps.output.len(), steps.topology.all.me == root);
+    match plan.scheme {
+        Scheme::Slots => in_slots(steps, plan.block, root).await,
+        Scheme::Tree => down_trees(steps, plan, root).await,
+        _ => {
+            let incoming = |from| (from == root && !is_root).then(|| all.clone());
+            exchange(steps, |_| is_root.then(|| all.clone()), incoming).await
+        }
     }
-    let (size, is_root) = (topology.all.size(), topology.all.me == root);
-    if !topology.is_two_level() && select::radix(topology, size, all.len()) >= size - 1 {
-        let incoming = |from| (from == root && !is_root).then(|| all.clone());
-        return exchange(steps, |_| is_root.then(|| all.clone()), incoming).await;
-    }
-    down_trees(steps, root).await
 }
 
-async fn down_trees(steps: &mut Steps<'_>, root: usize) -> Flow {
+async fn down_trees(steps: &mut Steps<'_>, plan: Plan, root: usize) -> Flow {
     let (topology, all) = (steps.topology, 0..steps.output.len());
     let ((home, position), (root_host, root_position)) =
         (topology.positions[topology.all.me], topology.positions[root]);
     let leader = |host: usize| if host == root_host { root_position } else { 0 };
-    let tree = |size, root| Tree { size, root, radix: select::radix(topology, size, all.len()) };
+    let tree = |size, root| Tree { size, root, radix: plan.fan };
     let (across, within) =
         (tree(topology.hosts.len(), root_host), tree(topology.host.size(), leader(home)));
     let (remote, local) = (
@@ -43,10 +43,9 @@ async fn down_trees(steps: &mut Steps<'_>, root: usize) -> Flow {
     children.extend(across.children(home).filter(|_| position == leader(home)).map(remote));
     children.extend(within.children(position).map(local));
 
-    steps.engine.algorithm = if topology.is_two_level() { "two-level tree" } else { "tree" };
     // Only a rank that passes the data on has a reason to stop between blocks.
     let relays = parent.is_some() && !children.is_empty();
-    let size = if relays { select::piece(topology, 1) } else { all.len() };
+    let size = if relays { plan.block } else { all.len() };
     for index in 0..blocks(all.len(), size) {
         let range = block(&all, size, index);
         if let Some(parent) = parent {
@@ -62,10 +61,8 @@ async fn down_trees(steps: &mut Steps<'_>, root: usize) -> Flow {
 }
 
 /// Within a host: the rank at position `root` posts a block while the rest copy out the one before.
-pub(super) async fn in_slots(steps: &mut Steps<'_>, root: usize) -> Flow {
-    let (all, size, is_root) =
-        (0..steps.output.len(), select::slot_block(steps.topology), steps.topology.host.me == root);
-    steps.engine.algorithm = "slots";
+pub(super) async fn in_slots(steps: &mut Steps<'_>, size: usize, root: usize) -> Flow {
+    let (all, is_root) = (0..steps.output.len(), steps.topology.host.me == root);
     steps.spills = select::spills(steps.topology, all.len());
     for range in (0..blocks(all.len(), size)).map(|index| block(&all, size, index)) {
         if let Some(slots) = steps.engine.slots.as_mut().filter(|_| is_root) {

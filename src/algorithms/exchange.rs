@@ -2,10 +2,9 @@
 //! belongs.
 
 use super::{
-    Spans, broadcast, select,
+    Buffer::*, Flow, Plan, Scheme, Spans, Steps, broadcast, select,
     shapes::{block, blocks},
 };
-use crate::progress::{Buffer::*, Flow, Steps};
 use std::ops::Range;
 
 /// `outgoing` and `incoming` give the range, if any, that goes to or comes from each rank.
@@ -16,7 +15,6 @@ pub(super) async fn exchange(
     incoming: impl Fn(usize) -> Option<Range<usize>>,
 ) -> Flow {
     let (me, size) = (steps.topology.all.me, steps.topology.all.size());
-    steps.engine.algorithm = "direct";
     steps.spills = select::spills(steps.topology, steps.output.len());
     for distance in 1..size {
         let peer = if me + distance < size { me + distance } else { me + distance - size };
@@ -39,38 +37,36 @@ pub(super) async fn exchange(
 
 #[inline]
 pub(crate) async fn gather(steps: &mut Steps<'_>, spans: Spans<'_>, root: usize) -> Flow {
-    let (is_root, length) = (steps.topology.all.me == root, steps.input.map_or(0, <[u8]>::len));
+    let (is_root, length) = (steps.topology.all.me == root, steps.input.as_ref().map_or(0, |it| it.len()));
     exchange(steps, |to| (to == root).then_some(0..length), |from| is_root.then(|| spans.of(from)))
         .await
 }
 
 #[inline]
-pub(crate) async fn scatter(steps: &mut Steps<'_>, spans: Spans<'_>, root: usize) -> Flow {
+pub(crate) async fn scatter(steps: &mut Steps<'_>, plan: Plan, spans: Spans<'_>, root: usize) -> Flow {
     let (is_root, length) = (steps.topology.all.me == root, steps.output.len());
-    let total = spans.across(0..steps.topology.all.size()).len();
-    if select::scatter_broadcasts(steps.topology, total) {
-        return scatter_by_broadcast(steps, total, spans.of(steps.topology.all.me), root).await;
+    if plan.scheme == Scheme::Tree {
+        return scatter_by_broadcast(steps, spans, root).await;
     }
     exchange(steps, |to| is_root.then(|| spans.of(to)), |from| (from == root).then_some(0..length))
         .await
 }
 
 /// For parts so short that a message costs more than all of them: the root sends to a few, not all.
-async fn scatter_by_broadcast(
-    steps: &mut Steps<'_>,
-    total: usize,
-    mine: Range<usize>,
-    root: usize,
-) -> Flow {
-    let mut whole = std::mem::take(&mut steps.engine.wide);
-    whole.resize(total.div_ceil(size_of::<f32>()), 0.0);
-    let bytes = &mut bytemuck::cast_slice_mut(&mut whole)[..total];
-    if let Some(input) = steps.input.filter(|_| steps.topology.all.me == root) {
-        bytes.copy_from_slice(input);
+async fn scatter_by_broadcast(steps: &mut Steps<'_>, spans: Spans<'_>, root: usize) -> Flow {
+    let (all, mut whole) = (&steps.topology.all, std::mem::take(&mut steps.engine.spare));
+    let total = spans.across(0..all.size()).len();
+    steps.afford(whole.reserve(total))?;
+    let bytes = &mut whole.bytes()[..total];
+    if let Some(input) = steps.input.as_ref().filter(|_| all.me == root) {
+        for part in (0..all.size()).map(|rank| spans.of(rank)) {
+            bytes[part.clone()].copy_from_slice(&input[part]);
+        }
     }
     broadcast(&mut steps.over(None, bytes), root).await?;
-    steps.output.copy_from_slice(&bytes[mine]);
-    steps.engine.wide = whole;
+    let mine = spans.of(all.me);
+    steps.output[0..mine.len()].copy_from_slice(&bytes[mine]);
+    steps.engine.spare = whole;
     Ok(())
 }
 
@@ -80,17 +76,16 @@ pub(crate) async fn alltoall(
     outgoing: Spans<'_>,
     incoming: Spans<'_>,
 ) -> Flow {
-    if select::alltoall_pairs_up(steps.topology, outgoing.longest().max(incoming.longest())) {
-        return pairwise(steps, outgoing, incoming).await;
+    let longest = outgoing.longest().max(incoming.longest());
+    if let Some(piece) = select::alltoall_piece(steps.topology, longest) {
+        return pairwise(steps, piece, outgoing, incoming).await;
     }
     exchange(steps, |to| Some(outgoing.of(to)), |from| Some(incoming.of(from))).await
 }
 
 /// One partner and one piece at a time, so that what is in flight stays in the cache.
-async fn pairwise(steps: &mut Steps<'_>, outgoing: Spans<'_>, incoming: Spans<'_>) -> Flow {
+async fn pairwise(steps: &mut Steps<'_>, piece: usize, outgoing: Spans<'_>, incoming: Spans<'_>) -> Flow {
     let (me, size) = (steps.topology.all.me, steps.topology.all.size());
-    let piece = select::piece(steps.topology, 1);
-    steps.engine.algorithm = "pairwise";
     steps.spills = select::spills(steps.topology, steps.output.len());
     // In each round, the ranks of a pair add up to the round's number.
     for peer in (0..size).map(|round| (round + size - me) % size) {

@@ -1,19 +1,46 @@
-//! The algorithms. They move bytes through [`Steps`](crate::progress::Steps), and know no transport,
-//! element type or API. Costs are given for n ranks and b bytes.
+//! The algorithms. They move bytes through [`Steps`], and know no transport, element type or API.
+//! Costs are given for n ranks and b bytes.
+//!
+//! Each module's `run` carries out a plan that the head of the current phase names. The functions
+//! here choose a plan and start a new phase for it, for use within a call.
 
-mod allgather;
-mod allreduce;
-mod broadcast;
-mod exchange;
-mod reduce;
+pub(crate) mod allgather;
+pub(crate) mod allreduce;
+pub(crate) mod broadcast;
+pub(crate) mod exchange;
+pub(crate) mod merge;
+pub(crate) mod reduce;
+pub(crate) mod scan;
 mod shapes;
+mod widened;
 
-pub(crate) use allgather::allgather;
-pub(crate) use allreduce::{allreduce, allreduce_many, barrier, quick_allreduce, quick_fold};
-pub(crate) use broadcast::broadcast;
-pub(crate) use exchange::{alltoall, gather, scatter};
-pub(crate) use reduce::{reduce, reduce_scatter};
 pub(crate) use shapes::Spans;
 
-pub(crate) use crate::reduce::Reduction;
-use crate::topology::select;
+use super::progress::{Buffer, Flow, Scratch, Steps, place, source};
+use crate::{
+    reduce::{Kernel, Reduction},
+    topology::{RankSet, select},
+    types::{Plan, Scheme},
+};
+
+pub(crate) async fn allreduce(steps: &mut Steps<'_>, reduction: &Reduction<'_>) -> Flow {
+    let bytes = steps.output.len();
+    let plan = steps.follow(select::allreduce(steps.topology, bytes, reduction), bytes);
+    allreduce::run(steps, plan, reduction).await
+}
+
+pub(crate) async fn barrier(steps: &mut Steps<'_>) -> Flow {
+    allreduce(&mut steps.over(None, &mut []), &Reduction::of_nothing()).await
+}
+
+pub(crate) async fn allgather(steps: &mut Steps<'_>, spans: Spans<'_>) -> Flow {
+    let bytes = steps.output.len();
+    let plan = steps.follow(select::allgather(steps.topology, bytes), bytes);
+    allgather::run(steps, plan, spans).await
+}
+
+pub(crate) async fn broadcast(steps: &mut Steps<'_>, root: usize) -> Flow {
+    let bytes = steps.output.len();
+    let plan = steps.follow(select::broadcast(steps.topology, bytes), bytes);
+    broadcast::run(steps, plan, root).await
+}

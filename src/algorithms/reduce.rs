@@ -1,22 +1,23 @@
 //! Reductions whose result stays with one rank, or is shared out.
 
 use super::{
-    Reduction, Spans, select,
+    Buffer::*,
+    Flow, Plan, Reduction, Spans, Steps,
     shapes::{Tree, block, blocks, whole},
 };
-use crate::progress::{Buffer::*, Flow, Steps};
 
-/// Up a tree in blocks. Only the root's buffer is written. A reduction that allows no partial
-/// results gets a flat tree, whose root folds in rank order.
-pub(crate) async fn reduce(steps: &mut Steps<'_>, reduction: &Reduction<'_>, root: usize) -> Flow {
+/// Up a tree in blocks. Only the root's buffer is written.
+pub(crate) async fn to_root(
+    steps: &mut Steps<'_>,
+    plan: Plan,
+    reduction: &Reduction<'_>,
+    root: usize,
+) -> Flow {
     let (topology, all, kernel) = (steps.topology, 0..steps.output.len(), reduction.kernel);
     let (me, ranks) = (topology.all.me, topology.all.size());
-    let radix =
-        if reduction.allows_partials() { select::radix(topology, ranks, all.len()) } else { ranks };
-    let tree = Tree { size: ranks, root, radix };
-    steps.engine.algorithm = "tree";
-    if tree.children(me).next().is_none() {
-        tree.parent(me).into_iter().for_each(|parent| steps.send_eagerly(parent, all.clone()));
+    let tree = Tree { size: ranks, root, radix: plan.fan };
+    if let Some(parent) = tree.parent(me).filter(|_| tree.children(me).next().is_none()) {
+        steps.send_eagerly(parent, all);
         return if steps.is_unfinished() { steps.finish().await } else { Ok(()) };
     }
     let mut operands = std::mem::take(&mut steps.engine.peers);
@@ -24,11 +25,11 @@ pub(crate) async fn reduce(steps: &mut Steps<'_>, reduction: &Reduction<'_>, roo
     operands.extend(tree.children(me).chain([me]));
     operands.sort_unstable();
     let own = operands.partition_point(|&rank| rank < me);
-    let size = whole(select::piece(topology, operands.len()).min(all.len()), kernel.width());
+    let size = whole(plan.block.min(all.len()), kernel.width());
     // The partial result takes the first slot.
     let slot =
         |position: usize| (position + usize::from(position < own)) * size.next_multiple_of(64);
-    steps.engine.scratch.reserve(slot(operands.len()));
+    steps.reserve(slot(operands.len()))?;
     for range in (0..blocks(all.len(), size)).map(|index| block(&all, size, index)) {
         for (position, &child) in
             operands.iter().enumerate().filter(|&(position, _)| position != own)
@@ -63,24 +64,27 @@ pub(crate) async fn reduce(steps: &mut Steps<'_>, reduction: &Reduction<'_>, roo
     if steps.is_unfinished() { steps.finish().await } else { Ok(()) }
 }
 
-/// Every rank sends each part to its owner, who folds it block by block in rank order.
-pub(crate) async fn reduce_scatter(
+/// Every rank sends each part to its owner, who folds it block by block in rank order. In
+/// place, the result replaces this rank's part.
+pub(crate) async fn scatter(
     steps: &mut Steps<'_>,
+    plan: Plan,
     reduction: &Reduction<'_>,
     spans: Spans<'_>,
 ) -> Flow {
-    let (team, all, kernel) = (&steps.topology.all, 0..steps.output.len(), reduction.kernel);
-    let size = whole(select::piece(steps.topology, team.size()).min(all.len()), kernel.width());
+    let (team, kernel) = (&steps.topology.all, reduction.kernel);
+    let mine = spans.of(team.me);
+    let all = if steps.input.is_some() { 0..mine.len() } else { mine.clone() };
+    let size = whole(plan.block.min(all.len()), kernel.width());
     let slot =
         |position: usize| (position - usize::from(position > team.me)) * size.next_multiple_of(64);
-    steps.engine.algorithm = "direct";
-    steps.engine.scratch.reserve(slot(team.size()));
+    steps.reserve(slot(team.size()))?;
     team.others().for_each(|(_, peer)| steps.send(peer, Input, spans.of(peer)));
     for range in (0..blocks(all.len(), size)).map(|index| block(&all, size, index)) {
         team.others()
             .for_each(|(_, peer)| steps.recv(peer, Scratch, slot(peer)..slot(peer) + range.len()));
         steps.wait(steps.ticket).await?;
-        let own = (team.me, Input, spans.of(team.me).start + range.start);
+        let own = (team.me, Input, mine.start + range.start - all.start);
         steps.fold(kernel, range, team.size(), own, slot, team.size());
     }
     steps.finish().await

@@ -13,12 +13,12 @@ pub(crate) enum Spans<'a> {
 
 impl Spans<'_> {
     #[inline]
-    pub(super) fn of(self, rank: usize) -> Range<usize> {
+    pub fn of(self, rank: usize) -> Range<usize> {
         self.across(rank..rank + 1)
     }
 
     #[inline]
-    pub(super) fn across(self, ranks: Range<usize>) -> Range<usize> {
+    pub fn across(self, ranks: Range<usize>) -> Range<usize> {
         match self {
             Self::Even(length) => ranks.start * length..ranks.end * length,
             Self::Offsets(offsets) => offsets[ranks.start]..offsets[ranks.end],

@@ -95,6 +95,12 @@ impl<G> Builder<G> {
         self.set(|it| it.reproducible = on)
     }
 
+    /// Makes it a [mismatch](crate::ErrorKind::Mismatch) when ranks give one collective call different
+    /// [labels](Group::label) (`ALLHANDS_CHECK_LABELS`). All ranks must choose the same.
+    pub fn check_labels(self, on: bool) -> Self {
+        self.set(|it| it.check_labels = on)
+    }
+
     /// Records arrival times for [`Group::stragglers`] (`ALLHANDS_STRAGGLERS`). All ranks must
     /// choose the same.
     pub fn stragglers(self, on: bool) -> Self {

@@ -1,6 +1,6 @@
 //! What happens before and after every call.
 
-use super::Group;
+use super::{Group, Options};
 use crate::{
     Error, ErrorKind, Result,
     monitor::{Evidence, Mode},
@@ -23,6 +23,7 @@ impl Group {
     #[inline]
     pub(crate) fn begin(
         &mut self,
+        options: Options,
         mut signature: Signature,
         operation: Operation,
         bytes: usize,
@@ -31,11 +32,14 @@ impl Group {
         if progress.has_failed() || !progress.is_idle() {
             return Err(self.refuse(operation));
         }
-        let timeout_ms = self.next_timeout_ms.take().unwrap_or(self.timeout_ms);
+        let timeout_ms = options.timeout_ms.unwrap_or(self.timeout_ms);
         self.serial += 1;
         if operation.is_message() {
             progress.begin(self.serial, Mode::Message, timeout_ms);
         } else {
+            if let Some(label) = options.label().filter(|_| self.seat.settings.check_labels) {
+                signature = signature.label(label);
+            }
             signature.0[0] = self.number;
             self.number += 1;
             progress.enter(self.serial, signature, timeout_ms);
@@ -43,6 +47,7 @@ impl Group {
         }
         self.engine.idler.since = None;
         if let Some(recorder) = &mut self.recorder {
+            options.label.into_iter().for_each(|label| recorder.label(label));
             recorder.enter();
         }
         Ok(Call { group: self, operation, bytes, committed: true })
@@ -52,7 +57,7 @@ impl Group {
     fn refuse(&mut self, operation: Operation) -> Error {
         // Without a verdict, the last call's future was leaked.
         self.cancel();
-        (self.next_timeout_ms, self.engine.idler.since) = (None, None);
+        self.engine.idler.since = None;
         let mut signature = Signature::new(operation);
         signature.0[0] = if operation.is_message() { 0 } else { self.number };
         self.poisoned(&signature.title())
@@ -69,6 +74,20 @@ impl Group {
             deed
         };
         self.watch().report(Evidence::Proof(ErrorKind::Cancelled, vec![self.rank()], deed));
+    }
+
+    /// Fails the group for a cause that this rank has found between calls.
+    #[cold]
+    pub(super) fn fail_with(
+        &mut self,
+        kind: ErrorKind,
+        culprits: Vec<usize>,
+        deed: String,
+        call: &str,
+    ) -> Error {
+        self.engine.idler.since = None;
+        self.watch().report(Evidence::Proof(kind, culprits, deed));
+        self.poisoned(call)
     }
 
     /// The group's first error, which is made now if there is none yet.
@@ -149,7 +168,7 @@ impl Call<'_> {
         self.committed = false;
         let Group { engine, topology, .. } = &*self.group;
         if !self.operation.is_message() {
-            tracing::debug!(call = %engine.signature, transport = topology.transport(), algorithm = engine.algorithm);
+            tracing::debug!(call = %engine.signature, transport = topology.transport(), algorithm = engine.signature.scheme());
         }
     }
 

@@ -33,10 +33,10 @@ impl Group {
     /// # Cancel safety
     /// After a drop the group is poisoned, and `shrink` can be called again.
     pub async fn shrink(&mut self) -> Result<()> {
-        let window = self.next_timeout_ms;
+        let options = self.claim_options();
         // With no failure yet, this shows a rank that left, or that makes another call, to all.
-        let _ = self.barrier_as(Operation::Shrink).await;
-        self.next_timeout_ms = window;
+        let _ = self.run_barrier(options, Operation::Shrink).await;
+        self.next.timeout_ms = options.timeout_ms;
         // Ranks that wait for this one in a related group must come here too.
         self.watch().fail_family();
         self.regroup(Vec::new()).await.map_err(|error| error.during("shrink failed"))
@@ -76,22 +76,21 @@ impl Group {
     /// may have finished on some ranks only, so call this after regrouping, and go back to that step.
     ///
     /// A rank with no state, such as a newcomer, passes `None`. The result is `None` if all do.
-    pub async fn agree_on_step(&mut self, finished: Option<u64>) -> Result<Option<u64>> {
-        let mine = finished.map_or([1, u64::MAX], |step| [0, step]);
-        let [nobody, least] = self.allreduce_one(mine, Op::Min).await?;
-        Ok((nobody == 0).then_some(least))
+    pub fn agree_on_step(&mut self, finished: Option<u64>) -> impl Future<Output = Result<Option<u64>>> {
+        let all = self.allreduce_one(finished.map_or([1, u64::MAX], |step| [0, step]), Op::Min);
+        async { all.await.map(|[nobody, least]| (nobody == 0).then_some(least)) }
     }
 
     async fn admit(&mut self, quorum: Option<Quorum>) -> Result<usize> {
-        let (operation, size) = (Operation::Grow, self.size());
+        let (mut options, operation, size) = (self.claim_options(), Operation::Grow, self.size());
         check(self.seat.store.is_some(), operation, || {
             "only a group that was formed through a store can grow".into()
         })?;
         self.lineage.elastic = true;
         self.open_reception();
         let window = quorum.map_or(0, |quorum| super::milliseconds(quorum.window()));
-        self.next_timeout_ms = Some(self.next_timeout_ms.unwrap_or(self.timeout_ms) + window);
-        let call = self.begin(Signature::new(operation), operation, 0)?;
+        options.timeout_ms = Some(options.timeout_ms.unwrap_or(self.timeout_ms) + window);
+        let call = self.begin(options, Signature::new(operation), operation, 0)?;
         let flow = async {
             let watch = call.group.watch().clone();
             let mut newcomers = match (&call.group.lineage.reception, quorum) {
@@ -138,7 +137,7 @@ impl Group {
 
     /// Agrees on the next group and forms it, again and again if ranks fail meanwhile.
     pub(crate) async fn regroup(&mut self, mut newcomers: Vec<Member>) -> Result<()> {
-        let window = Duration::from_millis(self.next_timeout_ms.take().unwrap_or(self.timeout_ms));
+        let window = Duration::from_millis(self.next.timeout_ms.take().unwrap_or(self.timeout_ms));
         let mut fruitless = 0;
         loop {
             let (watch, size) = (self.watch().clone(), self.size());

@@ -210,7 +210,8 @@ impl Group {
                 "a rank holds at most 64 MiB of messages that it has not received".into()
             })?;
         }
-        let mut call = self.begin(Signature::new(operation), operation, bytes)?;
+        let options = self.claim_options();
+        let mut call = self.begin(options, Signature::new(operation), operation, bytes)?;
         call.committed = outgoing.is_some();
         let Self { post, engine, .. } = &mut *call.group;
         if pass_line(post, &mut engine.idler, outgoing.as_ref(), wanted.as_mut()) {

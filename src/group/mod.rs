@@ -3,16 +3,22 @@
 mod builder;
 mod call;
 mod elastic;
+mod execution;
 mod gathering;
 mod messaging;
+mod options;
 mod overlap;
 mod reductions;
+mod request;
 mod split;
 mod stragglers;
+mod uneven;
 mod values;
 
 pub use builder::Builder;
+pub(crate) use options::Options;
 pub use overlap::Pending;
+pub use request::{Collective, Request};
 
 use crate::{
     Error, ErrorKind, Result,
@@ -81,7 +87,8 @@ pub struct Group {
     /// The messages that this rank has sent, less those that it has received.
     unreceived: i64,
     timeout_ms: u64,
-    next_timeout_ms: Option<u64>,
+    /// For the next call.
+    next: Options,
     poison: Option<Error>,
     /// Reused by calls with uneven parts, and by `allreduce_many`.
     offsets: [Vec<usize>; 2],
@@ -144,7 +151,7 @@ impl Group {
             .inspect_err(|_| watch.close(None))?;
         waiter.set_blocking(seat.blocking);
         let heads: Vec<usize> = (0..size).collect();
-        let (recorder, number, serial, next_timeout_ms, poison, offsets, counts, pack, worker) =
+        let (recorder, number, serial, next, poison, offsets, counts, pack, worker) =
             Default::default();
         Ok(Self {
             topology: Topology::new(rank, &heads, &watch.roster, None, &seat.settings),
@@ -160,7 +167,7 @@ impl Group {
             number,
             serial,
             unreceived: 0,
-            next_timeout_ms,
+            next,
             poison,
             offsets,
             counts,
@@ -258,7 +265,7 @@ impl Group {
 
     /// Gives the next call, and only that, its own timeout: `group.within(limit).barrier()`.
     pub fn within(&mut self, limit: Duration) -> &mut Self {
-        self.next_timeout_ms = Some(milliseconds(limit));
+        self.next.timeout_ms = Some(milliseconds(limit));
         self
     }
 
@@ -301,7 +308,7 @@ impl Group {
     /// The transport and algorithm of the last collective call, for people to read.
     #[doc(hidden)]
     pub fn describe_last(&self) -> String {
-        format!("{} {}", self.topology.transport(), self.engine.algorithm)
+        format!("{} {}", self.topology.transport(), self.engine.signature.scheme())
     }
 
     fn flush_record(&self) {

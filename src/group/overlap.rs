@@ -62,14 +62,14 @@ impl Group {
         if self.watch().progress.has_failed() {
             return Err(self.poisoned("start_allreduce"));
         }
-        let timeout_ms = self.next_timeout_ms;
+        let timeout_ms = self.next.timeout_ms;
         if self.worker.is_none() {
             self.worker = Some(Worker::start(self.duplicate().await?)?);
         }
-        self.next_timeout_ms = None;
+        self.claim_options();
         let (sender, result) = oneshot::channel();
         let job = move |group: &mut Self| {
-            group.next_timeout_ms = timeout_ms;
+            group.next.timeout_ms = timeout_ms;
             let outcome = pollster::block_on(group.allreduce(&mut data, op));
             let _ = sender.send(outcome.map(|()| data));
         };

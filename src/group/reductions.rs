@@ -1,69 +1,15 @@
 //! The calls that combine the ranks' data, and the barrier.
 
-use super::{
-    Group,
-    call::{check, check_length},
-    gathering::fill_offsets,
-};
+use super::{Collective::*, Group, Request};
 use crate::{
     Element, Op, Result,
-    algorithms::{self, Reduction, Spans},
-    progress::Steps,
-    reduce::{Custom, Received, Scalar, TypeTag, kernel},
-    types::signature::{Operation, Signature},
+    reduce::Custom,
+    types::{Received, signature::Operation},
 };
 use bytemuck::{Pod, cast_slice, cast_slice_mut};
-use std::{marker::PhantomData, slice};
-
-/// An array counts as its elements, so ranks need not agree on how they are grouped.
-#[inline]
-fn signature<T: Element>(operation: Operation, op: Op, bytes: usize) -> Signature {
-    let scalar = Scalar::of::<T>();
-    Signature::new(operation).op(op).of(scalar).length(bytes / scalar.width())
-}
+use std::slice;
 
 impl Group {
-    #[inline]
-    pub(super) fn reduction(
-        &self,
-        operation: Operation,
-        scalar: Scalar,
-        op: Op,
-    ) -> Result<Reduction<'static>> {
-        let kernel = kernel(scalar, op);
-        check(kernel.is_some(), operation, || {
-            format!("{op} makes no sense for {}", scalar.name())
-        })?;
-        let (ordered, half) = (
-            self.topology.reproducible && scalar.is_float(),
-            scalar.is_half().then_some((scalar, op)),
-        );
-        Ok(Reduction { kernel: kernel.expect("checked above"), ordered, half })
-    }
-
-    /// Every allreduce of one buffer ends up here.
-    async fn allreduce_bytes(
-        &mut self,
-        signature: Signature,
-        operation: Operation,
-        input: Option<&[u8]>,
-        output: &mut [u8],
-        reduction: &Reduction<'_>,
-    ) -> Result<()> {
-        let mut call = self.begin(signature, operation, output.len())?;
-        let mut steps = call.group.steps(input, output);
-        let flow = if algorithms::quick_allreduce(&mut steps) {
-            let flow = match steps.post(0) {
-                Ok(true) => steps.meet().await,
-                other => other.map(drop),
-            };
-            flow.map(|()| algorithms::quick_fold(&mut steps, reduction.kernel))
-        } else {
-            algorithms::allreduce(&mut steps, reduction).await
-        };
-        if flow.is_ok() && call.finish_now() { Ok(()) } else { call.finish(flow).await }
-    }
-
     /// Combines every rank's `data`, element by element, and leaves the result in it on all ranks.
     ///
     /// All ranks get the same bits, and so does a rerun with the same placement and settings.
@@ -78,62 +24,45 @@ impl Group {
     ///     assert_eq!(counts, [3, 3]);
     /// });
     /// ```
-    pub async fn allreduce<T: Element>(&mut self, data: &mut [T], op: Op) -> Result<()> {
-        let reduction = self.reduction(Operation::Allreduce, Scalar::of::<T>(), op)?;
-        let signature = signature::<T>(Operation::Allreduce, op, size_of_val(data));
-        self.allreduce_bytes(
-            signature,
-            Operation::Allreduce,
-            None,
-            Received::new(data).bytes(),
-            &reduction,
-        )
-        .await
+    pub fn allreduce<T: Element>(&mut self, data: &mut [T], op: Op) -> impl Future<Output = Result<()>> {
+        let options = self.claim_options();
+        async move {
+let mut data = self.received(data)?;
+let request = Request::reducing::<T>(Allreduce, op);
+self.run_allreduce(options, request.output(data.bytes())).await
+        }
     }
 
     /// Like [`allreduce`](Self::allreduce), from `input` into an `output` of the same length.
-    pub async fn allreduce_into<T: Element>(
-        &mut self,
-        input: &[T],
-        output: &mut [T],
-        op: Op,
-    ) -> Result<()> {
-        check_length(Operation::Allreduce, "the output", output.len(), input.len())?;
-        let reduction = self.reduction(Operation::Allreduce, Scalar::of::<T>(), op)?;
-        let signature = signature::<T>(Operation::Allreduce, op, size_of_val(input));
-        self.allreduce_bytes(
-            signature,
-            Operation::Allreduce,
-            Some(cast_slice(input)),
-            Received::new(output).bytes(),
-            &reduction,
-        )
-        .await
+    pub fn allreduce_into<T: Element>(&mut self, input: &[T], output: &mut [T], op: Op) -> impl Future<Output = Result<()>> {
+        let options = self.claim_options();
+        async move {
+let mut output = self.received(output)?;
+let request = Request::reducing::<T>(Allreduce, op).input(cast_slice(input));
+self.run_allreduce(options, request.output(output.bytes())).await
+        }
     }
 
     /// Like [`allreduce`](Self::allreduce), for one value.
-    pub async fn allreduce_one<T: Element>(&mut self, mut value: T, op: Op) -> Result<T> {
-        self.allreduce(slice::from_mut(&mut value), op).await?;
-        Ok(value)
+    pub fn allreduce_one<T: Element>(&mut self, mut value: T, op: Op) -> impl Future<Output = Result<T>> {
+        let options = self.claim_options();
+        async move {
+let mut data = self.received(slice::from_mut(&mut value))?;
+self.run_allreduce(options, Request::reducing::<T>(Allreduce, op).output(data.bytes())).await?;
+drop(data);
+Ok(value)
+        }
     }
 
     /// Like [`allreduce`](Self::allreduce) on each of `slices`, in one call. Short slices travel
     /// together, and long ones are not copied. All ranks must give the same lengths.
-    pub async fn allreduce_many<T: Element>(
-        &mut self,
-        slices: &mut [&mut [T]],
-        op: Op,
-    ) -> Result<()> {
-        let operation = Operation::AllreduceMany;
-        let reduction = self.reduction(operation, Scalar::of::<T>(), op)?;
-        let lengths = || slices.iter().map(|slice| size_of_val(*slice));
-        let bytes = lengths().sum();
-        let call =
-            self.begin(signature::<T>(operation, op, bytes).counts(lengths()), operation, bytes)?;
-        let Group { engine, topology, pack, .. } = &mut *call.group;
-        let mut steps = Steps::new(engine, topology, None, &mut []);
-        let flow = algorithms::allreduce_many(&mut steps, slices, pack, &reduction).await;
-        call.finish(flow).await
+    pub fn allreduce_many<T: Element>(&mut self, slices: &mut [&mut [T]], op: Op) -> impl Future<Output = Result<()>> {
+        let options = self.claim_options();
+        async move {
+let mut slices = self.all_received(slices)?;
+let request = Request::reducing::<T>(AllreduceMany, op);
+self.run_allreduce_many(options, request.outputs(slices.iter_mut().map(Received::bytes))).await
+        }
     }
 
     /// Like [`allreduce`](Self::allreduce), with your own type and function.
@@ -157,108 +86,127 @@ impl Group {
     ///     assert_eq!(best[0].feature, 1);
     /// });
     /// ```
-    pub async fn allreduce_with<T: Pod + Send + Sync>(
-        &mut self,
-        data: &mut [T],
-        combine: impl Fn(T, T) -> T + Send + Sync,
-    ) -> Result<()> {
-        let signature =
-            Signature::new(Operation::AllreduceWith).of(TypeTag::of::<T>()).length(data.len());
-        let reduction =
-            Reduction { kernel: &Custom(combine, PhantomData), ordered: true, half: None };
-        self.allreduce_bytes(
-            signature,
-            Operation::AllreduceWith,
-            None,
-            cast_slice_mut(data),
-            &reduction,
-        )
-        .await
+    pub fn allreduce_with<T: Pod + Send + Sync>(&mut self, data: &mut [T], combine: impl Fn(T, T) -> T + Send + Sync) -> impl Future<Output = Result<()>> {
+        let options = self.claim_options();
+        async move {
+let kernel = Custom::new(combine);
+let request = Request::of::<T>(Allreduce).named(Operation::AllreduceWith).custom(&kernel);
+self.run_allreduce(options, request.output(cast_slice_mut(data))).await
+        }
     }
 
     /// Combines every rank's `data` into that of `root`. On the other ranks it is left as it was.
-    pub async fn reduce<T: Element>(&mut self, data: &mut [T], op: Op, root: usize) -> Result<()> {
-        let (operation, bytes) = (Operation::Reduce, size_of_val(data));
-        self.check_rank(operation, "root", root)?;
-        let reduction = self.reduction(operation, Scalar::of::<T>(), op)?;
-        let call = self.begin(signature::<T>(operation, op, bytes).root(root), operation, bytes)?;
-        let flow = algorithms::reduce(
-            &mut call.group.steps(None, Received::new(data).bytes()),
-            &reduction,
-            root,
-        )
-        .await;
-        call.finish(flow).await
+    pub fn reduce<T: Element>(&mut self, data: &mut [T], op: Op, root: usize) -> impl Future<Output = Result<()>> {
+        let options = self.claim_options();
+        async move {
+let mut data = self.received(data)?;
+let request = Request::reducing::<T>(Reduce, op).root(root);
+self.run_reduce(options, request.output(data.bytes())).await
+        }
+    }
+
+    /// Like [`reduce`](Self::reduce), with your own type and function, as in
+    /// [`allreduce_with`](Self::allreduce_with).
+    pub fn reduce_with<T: Pod + Send + Sync>(&mut self, data: &mut [T], combine: impl Fn(T, T) -> T + Send + Sync, root: usize) -> impl Future<Output = Result<()>> {
+        let options = self.claim_options();
+        async move {
+let kernel = Custom::new(combine);
+let request = Request::of::<T>(Reduce).root(root).custom(&kernel);
+self.run_reduce(options, request.output(cast_slice_mut(data))).await
+        }
     }
 
     /// Combines every rank's `input`, and gives rank `r` the `r`th part of the result. `input` is
     /// `size` times as long as `output`.
-    pub async fn reduce_scatter<T: Element>(
-        &mut self,
-        input: &[T],
-        output: &mut [T],
-        op: Op,
-    ) -> Result<()> {
-        let (operation, bytes) = (Operation::ReduceScatter, size_of_val(input));
-        check_length(
-            operation,
-            "the input",
-            input.len(),
-            output.len().saturating_mul(self.size()),
-        )?;
-        let (reduction, spans) =
-            (self.reduction(operation, Scalar::of::<T>(), op)?, Spans::Even(size_of_val(output)));
-        let call = self.begin(signature::<T>(operation, op, bytes), operation, bytes)?;
-        let flow = algorithms::reduce_scatter(
-            &mut call.group.steps(Some(cast_slice(input)), Received::new(output).bytes()),
-            &reduction,
-            spans,
-        )
-        .await;
-        call.finish(flow).await
+    pub fn reduce_scatter<T: Element>(&mut self, input: &[T], output: &mut [T], op: Op) -> impl Future<Output = Result<()>> {
+        let options = self.claim_options();
+        async move {
+let mut output = self.received(output)?;
+let request = Request::reducing::<T>(ReduceScatter, op).input(cast_slice(input));
+self.run_reduce_scatter(options, request.output(output.bytes())).await
+        }
+    }
+
+    /// Like [`reduce_scatter`](Self::reduce_scatter), where `data` has `size` parts, and rank `r`'s
+    /// result replaces its `r`th. The other parts are left as they were.
+    pub fn reduce_scatter_in_place<T: Element>(&mut self, data: &mut [T], op: Op) -> impl Future<Output = Result<()>> {
+        let options = self.claim_options();
+        async move {
+let mut data = self.received(data)?;
+let request = Request::reducing::<T>(ReduceScatter, op);
+self.run_reduce_scatter(options, request.output(data.bytes())).await
+        }
+    }
+
+    /// Like [`reduce_scatter`](Self::reduce_scatter), with your own type and function, as in
+    /// [`allreduce_with`](Self::allreduce_with).
+    pub fn reduce_scatter_with<T: Pod + Send + Sync>(&mut self, input: &[T], output: &mut [T], combine: impl Fn(T, T) -> T + Send + Sync) -> impl Future<Output = Result<()>> {
+        let options = self.claim_options();
+        async move {
+let kernel = Custom::new(combine);
+let request = Request::of::<T>(ReduceScatter).input(cast_slice(input)).custom(&kernel);
+self.run_reduce_scatter(options, request.output(cast_slice_mut(output))).await
+        }
     }
 
     /// Like [`reduce_scatter`](Self::reduce_scatter), where rank `r` gets `counts[r]` elements. All
     /// ranks give the same `counts`.
-    pub async fn reduce_scatterv<T: Element>(
-        &mut self,
-        input: &[T],
-        output: &mut [T],
-        counts: &[usize],
-        op: Op,
-    ) -> Result<()> {
-        let (operation, bytes) = (Operation::ReduceScatterv, size_of_val(input));
-        self.check_counts(
-            operation,
-            counts,
-            Some(("the input", input.len())),
-            Some(("the output", output.len())),
-        )?;
-        let reduction = self.reduction(operation, Scalar::of::<T>(), op)?;
-        let signature = signature::<T>(operation, op, bytes)
-            .counts(counts.iter().map(|count| count * size_of::<T>()));
-        let call = self.begin(signature, operation, bytes)?;
-        let flow = {
-            let mut output = Received::new(output);
-            let (mut steps, [offsets, _], _) =
-                call.group.uneven_steps(Some(cast_slice(input)), output.bytes());
-            algorithms::reduce_scatter(
-                &mut steps,
-                &reduction,
-                fill_offsets::<T>(offsets, counts.iter().copied()),
-            )
-            .await
-        };
-        call.finish(flow).await
+    pub fn reduce_scatterv<T: Element>(&mut self, input: &[T], output: &mut [T], counts: &[usize], op: Op) -> impl Future<Output = Result<()>> {
+        let options = self.claim_options();
+        async move {
+let mut output = self.received(output)?;
+let request = Request::reducing::<T>(ReduceScatterv, op).input(cast_slice(input)).counts(counts);
+self.run_reduce_scatter(options, request.output(output.bytes())).await
+        }
+    }
+
+    /// Like [`reduce_scatterv`](Self::reduce_scatterv), with rank `r`'s part coming straight from
+    /// `inputs[r]`. All ranks give the same lengths.
+    pub fn reduce_scatter_list<T: Element>(&mut self, inputs: &[&[T]], output: &mut [T], op: Op) -> impl Future<Output = Result<()>> {
+        let options = self.claim_options();
+        async move {
+let mut output = self.received(output)?;
+let request = Request::reducing::<T>(ReduceScatterv, op).inputs(inputs.iter().map(|input| cast_slice(input)));
+self.run_reduce_scatter(options, request.output(output.bytes())).await
+        }
+    }
+
+    /// Leaves in rank `r`'s `data` the result for ranks 0 to `r`. It takes every operation but the
+    /// mean. A rank may return before higher ranks have entered the call.
+    pub fn scan<T: Element>(&mut self, data: &mut [T], op: Op) -> impl Future<Output = Result<()>> {
+        let options = self.claim_options();
+        async move {
+let mut data = self.received(data)?;
+let request = Request::reducing::<T>(Scan, op);
+self.run_scan(options, request.output(data.bytes())).await
+        }
+    }
+
+    /// Like [`scan`](Self::scan), for the ranks below `r`. Rank 0 gets the operation's identity: 0 for
+    /// a sum, 1 for a product, the type's least value or negative infinity for a maximum, and so on.
+    ///
+    /// ```
+    /// use allhands::{Op::Sum, testing::Ranks};
+    ///
+    /// Ranks::new(3).threads(|rank| {
+    ///     let mut group = rank.connect_blocking().unwrap();
+    ///     let mut first_row = [[5_u64, 2, 7][group.rank()]];
+    ///     group.exscan(&mut first_row, Sum).unwrap();
+    ///     assert_eq!(first_row[0], [0, 5, 7][group.rank()]);
+    /// });
+    /// ```
+    pub fn exscan<T: Element>(&mut self, data: &mut [T], op: Op) -> impl Future<Output = Result<()>> {
+        let options = self.claim_options();
+        async move {
+let mut data = self.received(data)?;
+let request = Request::reducing::<T>(Exscan, op);
+self.run_scan(options, request.output(data.bytes())).await
+        }
     }
 
     /// Waits until every rank has entered this call.
-    pub async fn barrier(&mut self) -> Result<()> {
-        self.barrier_as(Operation::Barrier).await
-    }
-
-    pub(super) async fn barrier_as(&mut self, operation: Operation) -> Result<()> {
-        let reduction = self.reduction(operation, Scalar::U8, Op::Or)?;
-        self.allreduce_bytes(Signature::new(operation), operation, None, &mut [], &reduction).await
+    pub fn barrier(&mut self) -> impl Future<Output = Result<()>> {
+        let options = self.claim_options();
+        self.run_barrier(options, Operation::Barrier)
     }
 }

@@ -12,8 +12,8 @@ impl Group {
     /// the same time. A failure poisons every group that holds a rank at fault. The others go on
     /// until one of their ranks leaves or starts to [`shrink`](Self::shrink), and then give the same cause.
     pub async fn split(&mut self, colour: u64, key: i64) -> Result<Self> {
-        let (salt, mut choices) = (self.number.to_le_bytes(), vec![[0; 2]; self.size()]);
-        self.allgather_as(Operation::Split, &[[colour, key as u64]], &mut choices).await?;
+        let (salt, options) = (self.number.to_le_bytes(), self.claim_options());
+        let choices = self.allgather_as(options, Operation::Split, &[[colour, key as u64]]).await?;
         let mut ranks: Vec<usize> =
             (0..self.size()).filter(|&rank| choices[rank][0] == colour).collect();
         ranks.sort_by_key(|&rank| choices[rank][1] as i64);

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use crate::stragglers::tally::{Table, nanos};
 use crate::stragglers::{Recorder, Report};
+use crate::types::signature::Operation;
 use crate::{Error, ErrorKind, Group, Result};
 
 /// Holds a group's recorder aside, so that the calls which gather the statistics are not in them,
@@ -15,10 +16,7 @@ struct Paused<'a> {
 
 impl<'a> Paused<'a> {
     fn new(group: &'a mut Group) -> Self {
-        let mut recorder = group.recorder.take();
-        if let Some(recorder) = &mut recorder {
-            recorder.forget_label();
-        }
+        let recorder = group.recorder.take();
         Self { group, recorder }
     }
 
@@ -75,11 +73,10 @@ impl Group {
     /// its operation: `group.label("gradients").allreduce(..)`.
     ///
     /// A report uses the labels that rank 0 gave. It tells 256 names apart, and puts any more
-    /// under `(other labels)`.
+    /// under `(other labels)`. With [`Builder::check_labels`](crate::Builder::check_labels), ranks that
+    /// give one call different labels get [`ErrorKind::Mismatch`].
     pub fn label(&mut self, label: &'static str) -> &mut Self {
-        if let Some(recorder) = &mut self.recorder {
-            recorder.label(label);
-        }
+        self.next.label = Some(label);
         self
     }
 
@@ -94,13 +91,16 @@ impl Group {
     ///
     /// # Cancel safety
     /// Dropping the future before it is done poisons the group.
-    pub async fn record_duration(&mut self, label: &'static str, duration: Duration) -> Result<()> {
-        let durations = self.label(label).allgather_one(nanos(duration)).await?;
-        if self.rank() == 0 {
-            let idle = || Box::new(Recorder::idle(durations.len()));
-            self.recorder.get_or_insert_with(idle).add_durations(label, &durations);
+    pub fn record_duration(&mut self, label: &'static str, duration: Duration) -> impl Future<Output = Result<()>> {
+        let options = self.label(label).claim_options();
+        async move {
+            let durations = self.allgather_as(options, Operation::Allgather, &[nanos(duration)]).await?;
+            if self.rank() == 0 {
+                let idle = || Box::new(Recorder::idle(durations.len()));
+                self.recorder.get_or_insert_with(idle).add_durations(label, &durations);
+            }
+            Ok(())
         }
-        Ok(())
     }
 
     /// Tells which ranks came last to this group's calls since it was formed, regrouped or
@@ -114,8 +114,13 @@ impl Group {
     ///
     /// # Cancel safety
     /// Dropping the future before it is done poisons the group.
-    pub async fn stragglers(&mut self) -> Result<Report> {
-        Paused::new(self).report().await
+    pub fn stragglers(&mut self) -> impl Future<Output = Result<Report>> {
+        let options = self.claim_options();
+        async move {
+            // The first of its calls is the one that waits for other ranks.
+            self.next = options;
+            Paused::new(self).report().await
+        }
     }
 
     /// Starts the straggler statistics afresh, so each label's next call is left out as its first.
@@ -126,13 +131,16 @@ impl Group {
     ///
     /// # Cancel safety
     /// Dropping the future before it is done poisons the group.
-    pub async fn reset_stragglers(&mut self) -> Result<()> {
+    pub fn reset_stragglers(&mut self) -> impl Future<Output = Result<()>> {
+        let options = self.claim_options();
+        async move {
         let mut paused = Paused::new(self);
-        paused.group.barrier().await?;
+        paused.group.run_barrier(options, Operation::Barrier).await?;
         if let Some(recorder) = &mut paused.recorder {
             recorder.reset();
         }
         Ok(())
+        }
     }
 
     /// Tallies the batch. Every rank must call it when [`Recorder::leave`] says so.

@@ -357,7 +357,8 @@ fn judge(
         Question::Diverged(peer) => Some(Verdict::new(
             ErrorKind::Mismatch,
             vec![gossip.me, peer],
-            "disagreed on an earlier call in which both only sent, such as a broadcast with two roots",
+            "disagreed on an earlier call in which both only sent, such as a broadcast with two \
+             roots, or on an algorithm, as different builds may",
         )),
         Question::Overdue | Question::Slow => {
             let limit = match (question, activity.entered) {

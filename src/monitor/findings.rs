@@ -49,14 +49,17 @@ pub(super) fn mismatch(parties: &[(Signature, Vec<usize>)]) -> Verdict {
     let tie = parties.get(1).is_none_or(|second| second.1.len() == parties[0].1.len());
     let culprits =
         parties.iter().skip(usize::from(!tie)).flat_map(|(_, party)| party).copied().collect();
+    let alike = parties.get(1).is_some_and(|it| it.0.to_string() == parties[0].0.to_string());
+    let describe = |call| if alike { format!("{call:#}") } else { format!("{call}") };
     let sides: Vec<_> = parties
         .iter()
         .take(8)
         .rev()
-        .map(|(call, party)| format!("{} called {call}", ranks(party)))
+        .map(|(call, party)| format!("{} called {}", ranks(party), describe(call)))
         .collect();
     let deed = if tie { "made different calls" } else { "made another call than the rest" };
-    Verdict::new(ErrorKind::Mismatch, culprits, format!("{deed}: {}", sides.join("; ")))
+    let hint = if alike { "; do all ranks have the same build and settings?" } else { "" };
+    Verdict::new(ErrorKind::Mismatch, culprits, format!("{deed}: {}{hint}", sides.join("; ")))
 }
 
 /// Why `me` is still in its call, when every remaining rank has answered. `limit` says what ran out.

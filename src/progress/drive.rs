@@ -55,8 +55,8 @@ impl Steps<'_> {
     pub(super) fn advance(&mut self, ticket: Option<usize>) -> Flow<(usize, bool)> {
         let Engine { lanes, active, signature, head, scratch, .. } = &mut *self.engine;
         let mut memory = Memory {
-            input: self.input,
-            output: self.output,
+            input: &self.input,
+            output: &mut self.output,
             scratch: scratch.bytes(),
             spills: self.spills,
         };

@@ -1,10 +1,13 @@
 //! The transfers that are queued on one link.
 //!
-//! Both ends queue the same transfers in the same order, so the stream needs no framing. A call's
+//! Both ends queue the same transfers in the same order, so the stream needs no framing. A phase's
 //! head goes in front of its first bytes in each direction, even if there are none.
 
 use super::{Buffer, Fault, Flow};
-use crate::types::signature::{Head, Signature};
+use crate::types::{
+    Source, Target,
+    signature::{Head, Signature},
+};
 use allhands_transports::Link;
 use bytemuck::{bytes_of, bytes_of_mut};
 use std::{collections::VecDeque, ops::Range};
@@ -21,18 +24,18 @@ pub(super) struct Transfer {
 pub(super) struct Queue {
     /// Each with the bytes of head that have yet to move before it.
     pub transfers: VecDeque<(usize, Transfer)>,
-    /// The number of the last call that used this direction.
-    call: u64,
+    /// The last phase that used this direction.
+    phase: u64,
 }
 
 impl Queue {
     fn new() -> Self {
-        Self { transfers: VecDeque::new(), call: u64::MAX }
+        Self { transfers: VecDeque::new(), phase: u64::MAX }
     }
 
     #[inline]
-    pub fn push(&mut self, call: u64, transfer: Transfer) {
-        let headed = std::mem::replace(&mut self.call, call) != call;
+    pub fn push(&mut self, phase: u64, transfer: Transfer) {
+        let headed = std::mem::replace(&mut self.phase, phase) != phase;
         if !headed && transfer.range.is_empty() {
             return;
         }
@@ -51,12 +54,12 @@ impl Queue {
             .map_or(0, |(_, first)| first.range.len())
     }
 
-    /// Runs `transfer` in place of the call's first one, unless others are queued ahead of it.
+    /// Runs `transfer` in place of the phase's first one, unless others are queued ahead of it.
     #[inline(always)]
-    fn bypass(&mut self, call: u64, transfer: impl FnOnce() -> bool) -> bool {
-        let done = self.call != call && self.transfers.is_empty() && transfer();
+    fn bypass(&mut self, phase: u64, transfer: impl FnOnce() -> bool) -> bool {
+        let done = self.phase != phase && self.transfers.is_empty() && transfer();
         if done {
-            self.call = call;
+            self.phase = phase;
         }
         done
     }
@@ -83,9 +86,9 @@ pub(super) struct Lane {
 }
 
 /// The memory that transfers refer to.
-pub(super) struct Memory<'a> {
-    pub input: Option<&'a [u8]>,
-    pub output: &'a mut [u8],
+pub(super) struct Memory<'a, 'b> {
+    pub input: &'a Option<Source<'b>>,
+    pub output: &'a mut Target<'b>,
     pub scratch: &'a mut [u8],
     pub spills: bool,
 }
@@ -101,32 +104,32 @@ impl Lane {
         }
     }
 
-    /// Sends a call's first message without queueing it, if one line of shared memory takes it.
+    /// Sends a phase's first message without queueing it, if one line of shared memory takes it.
     #[inline(always)]
-    pub fn send_line(&mut self, call: u64, mine: &Head, body: &[u8]) -> bool {
+    pub fn send_line(&mut self, phase: u64, mine: &Head, body: &[u8]) -> bool {
         let Link::Shared(pipe) = &mut self.link else { return false };
-        self.sends.bypass(call, || pipe.send_line(bytes_of(&mine.0), body))
+        self.sends.bypass(phase, || pipe.send_line(bytes_of(&mine.0), body))
     }
 
     /// Receives such a message, if it has come and agrees.
     #[inline(always)]
-    pub fn recv_line(&mut self, call: u64, mine: &Head, body: &mut [u8]) -> bool {
+    pub fn recv_line(&mut self, phase: u64, mine: &Head, body: &mut [u8]) -> bool {
         let Link::Shared(pipe) = &mut self.link else { return false };
-        self.recvs.bypass(call, || pipe.recv_line(bytes_of(&mine.0), body))
+        self.recvs.bypass(phase, || pipe.recv_line(bytes_of(&mine.0), body))
     }
 
     /// Sends once, and returns the bytes moved.
     #[inline]
-    pub fn send(&mut self, peer: usize, mine: &Head, memory: &Memory<'_>) -> Flow<usize> {
+    pub fn send(&mut self, peer: usize, mine: &Head, memory: &Memory<'_, '_>) -> Flow<usize> {
         let Some((left, Transfer { buffer, range, .. })) = self.sends.transfers.front() else {
             return Ok(0);
         };
-        let source = match buffer {
-            Buffer::Input => memory.input.unwrap_or(memory.output),
-            Buffer::Output => memory.output,
-            Buffer::Scratch => memory.scratch,
+        let body = match (buffer, memory.input) {
+            (Buffer::Scratch, _) => &memory.scratch[range.clone()],
+            (Buffer::Input, Some(input)) => input.front(range.clone()),
+            _ => memory.output.front(range.clone()),
         };
-        let (head, body) = (&bytes_of(&mine.0)[HEAD - left..], &source[range.clone()]);
+        let head = &bytes_of(&mine.0)[HEAD - left..];
         let moved = self.link.send(head, body).map_err(|error| Fault::link(peer, &error))?;
         self.sends.advance(moved);
         Ok(moved)
@@ -138,15 +141,16 @@ impl Lane {
         &mut self,
         peer: usize,
         (signature, mine): (&Signature, &Head),
-        memory: &mut Memory<'_>,
+        memory: &mut Memory<'_, '_>,
     ) -> Flow<usize> {
         let Some((left, Transfer { buffer, range, .. })) = self.recvs.transfers.front() else {
             return Ok(0);
         };
-        let target =
-            if *buffer == Buffer::Scratch { &mut *memory.scratch } else { &mut *memory.output };
         let head = &mut bytes_of_mut(&mut self.theirs.0)[HEAD - left..];
-        let body = &mut target[range.clone()];
+        let body = match buffer {
+            Buffer::Scratch => &mut memory.scratch[range.clone()],
+            _ => memory.output.front_mut(range.clone()),
+        };
         let moved = if memory.spills {
             self.link.recv_past_caches(head, body)
         } else {

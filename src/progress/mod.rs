@@ -6,17 +6,20 @@
 mod drive;
 mod idler;
 mod lane;
+mod local;
 pub(crate) mod mailbox;
 mod scratch;
 mod steps;
 
-pub(crate) use crate::topology::{RankSet, Topology};
+pub(crate) use crate::topology::Topology;
 pub(crate) use idler::{Idler, Stage};
 pub(crate) use scratch::Scratch;
-pub(crate) use steps::{Buffer, Steps, place};
+pub(crate) use steps::{Buffer, Steps};
+pub(crate) use local::{place, source};
 
 use crate::{
     monitor::Evidence,
+    types::NoMemory,
     types::signature::{Digest, Head, Signature},
 };
 use allhands_transports::{Link, shared::ShmSlots};
@@ -33,6 +36,11 @@ impl Fault {
     #[cold]
     pub fn proof(kind: crate::ErrorKind, culprits: Vec<usize>, deed: String) -> Self {
         Evidence::Proof(kind, culprits, deed).into()
+    }
+
+    #[cold]
+    pub fn no_memory(me: usize, lack: NoMemory) -> Self {
+        Self::proof(crate::ErrorKind::System, vec![me], lack.to_string())
     }
 
     /// `peer` sent `theirs` during the call `mine`, whose head differs.
@@ -71,15 +79,17 @@ pub(crate) struct Engine {
     pub slots: Option<ShmSlots>,
     /// The current call, or the last.
     pub signature: Signature,
+    /// The head of the current phase, and that of the call's first.
     head: Head,
+    first_head: Head,
+    /// Counts phases. Each sends its head once on every link that it uses.
+    pub phase: u64,
     digest: Digest,
-    /// What it used, for people to read.
-    pub algorithm: &'static str,
     pub scratch: Scratch,
     /// Lent to one algorithm at a time, for lists of ranks.
     pub peers: Vec<usize>,
     /// Lent likewise, as a buffer for a call within a call.
-    pub wide: Vec<f32>,
+    pub spare: Scratch,
     lanes: Vec<Option<Lane>>,
     /// The peers whose lanes have work.
     active: Vec<usize>,
@@ -88,18 +98,19 @@ pub(crate) struct Engine {
 impl Engine {
     pub fn new(mut idler: Idler, size: usize) -> Self {
         idler.waiter.reserve(2 * size);
-        let (slots, algorithm, scratch, peers, wide) = Default::default();
+        let (slots, scratch, peers, spare) = Default::default();
         let (lanes, active) = ((0..size).map(|_| None).collect(), Vec::with_capacity(size));
         Self {
             idler,
             slots,
             signature: Signature([0; 4]),
             head: Head::default(),
+            first_head: Head::default(),
+            phase: 0,
             digest: Digest::default(),
-            algorithm,
             scratch,
             peers,
-            wide,
+            spare,
             lanes,
             active,
         }
@@ -109,6 +120,7 @@ impl Engine {
     #[inline]
     pub fn enter(&mut self, call: Signature, synchronises: bool) {
         (self.signature, self.head) = (call, Head::new(call, self.digest));
+        (self.first_head, self.phase) = (self.head, self.phase + 1);
         if !synchronises {
             self.digest.add(call);
         }

@@ -3,9 +3,9 @@
 use super::{
     Engine, Flow, Topology,
     lane::{Lane, Transfer},
+    source,
 };
-use crate::reduce::Kernel;
-use allhands_transports::{copy, stream};
+use crate::types::{Bytes, Plan, Source, Target};
 use std::ops::Range;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -21,8 +21,8 @@ pub(crate) struct Steps<'a> {
     pub engine: &'a mut Engine,
     pub topology: &'a Topology,
     /// `None` when the call works in place.
-    pub input: Option<&'a [u8]>,
-    pub output: &'a mut [u8],
+    pub input: Option<Source<'a>>,
+    pub output: Target<'a>,
     /// Stamped on the receives that are queued from now on. It must not decrease.
     pub ticket: usize,
     /// Whether the output is too long for the caches, and what lands there is not read again.
@@ -37,7 +37,27 @@ impl<'a> Steps<'a> {
         input: Option<&'a [u8]>,
         output: &'a mut [u8],
     ) -> Self {
+        Self::of(engine, topology, input.map(Bytes::Whole), Bytes::Whole(output))
+    }
+
+    /// Like [`new`](Self::new), for buffers that may be lists.
+    #[inline]
+    pub fn of(
+        engine: &'a mut Engine,
+        topology: &'a Topology,
+        input: Option<Source<'a>>,
+        output: Target<'a>,
+    ) -> Self {
         Self { engine, topology, input, output, ticket: 0, spills: false }
+    }
+
+    /// Starts a new phase, whose head names `plan` and a length that all its ranks know. The last
+    /// phase must have finished.
+    #[inline]
+    pub fn follow(&mut self, plan: Plan, bytes: usize) -> Plan {
+        self.engine.head = self.engine.first_head.of_phase(plan, bytes);
+        self.engine.phase += 1;
+        plan
     }
 
     /// The same links over other buffers.
@@ -59,23 +79,23 @@ impl<'a> Steps<'a> {
     /// Queues a send. The range must stay as it is until the peer has it.
     #[inline]
     pub fn send(&mut self, to: usize, buffer: Buffer, range: Range<usize>) {
-        let call = self.engine.signature.number();
-        self.lane(to).sends.push(call, Transfer { buffer, range, ticket: 0 });
+        let phase = self.engine.phase;
+        self.lane(to).sends.push(phase, Transfer { buffer, range, ticket: 0 });
     }
 
     /// Queues a receive.
     #[inline]
     pub fn recv(&mut self, from: usize, buffer: Buffer, range: Range<usize>) {
-        let (call, ticket) = (self.engine.signature.number(), self.ticket);
-        self.lane(from).recvs.push(call, Transfer { buffer, range, ticket });
+        let (phase, ticket) = (self.engine.phase, self.ticket);
+        self.lane(from).recvs.push(phase, Transfer { buffer, range, ticket });
     }
 
     /// Sends a range of the input, at once if it is short and otherwise through the queue.
     #[inline(always)]
     pub fn send_eagerly(&mut self, to: usize, range: Range<usize>) {
-        let Engine { lanes, signature, head, .. } = &mut *self.engine;
-        let body = &self.input.unwrap_or(self.output)[range.clone()];
-        if !lanes[to].as_mut().is_some_and(|lane| lane.send_line(signature.number(), head, body)) {
+        let Engine { lanes, phase, head, .. } = &mut *self.engine;
+        let body = source(&self.input, &self.output, range.clone());
+        if !lanes[to].as_mut().is_some_and(|lane| lane.send_line(*phase, head, body)) {
             self.send(to, Buffer::Input, range);
         }
     }
@@ -83,10 +103,12 @@ impl<'a> Steps<'a> {
     /// Like [`recv`](Self::recv), but the range may be written before this returns.
     #[inline(always)]
     pub fn recv_eagerly(&mut self, from: usize, buffer: Buffer, range: Range<usize>) {
-        let Engine { lanes, signature, head, scratch, .. } = &mut *self.engine;
-        let target = if buffer == Buffer::Scratch { scratch.bytes() } else { &mut *self.output };
-        let body = &mut target[range.clone()];
-        if !lanes[from].as_mut().is_some_and(|lane| lane.recv_line(signature.number(), head, body))
+        let Engine { lanes, phase, head, scratch, .. } = &mut *self.engine;
+        let body = match buffer {
+            Buffer::Scratch => &mut scratch.bytes()[range.clone()],
+            _ => &mut self.output[range.clone()],
+        };
+        if !lanes[from].as_mut().is_some_and(|lane| lane.recv_line(*phase, head, body))
         {
             self.recv(from, buffer, range);
         }
@@ -96,14 +118,6 @@ impl<'a> Steps<'a> {
     #[inline]
     pub fn is_unfinished(&mut self) -> bool {
         !self.engine.active.is_empty() || self.engine.idler.tired(0)
-    }
-
-    /// Copies a range of the input to `to` in the output, unless the call works in place.
-    #[inline]
-    pub fn copy(&mut self, from: Range<usize>, to: usize) {
-        if let Some(input) = self.input {
-            place(self.spills, &mut self.output[to..to + from.len()], &input[from]);
-        }
     }
 
     /// Like [`copy`](Self::copy), a `piece` at a time whenever no link can move.
@@ -122,35 +136,4 @@ impl<'a> Steps<'a> {
         }
         Ok(())
     }
-
-    /// Folds `count` operands into `target` of the output. The one at position `own.0` is at offset
-    /// `own.2` of buffer `own.1`, and each other at `slot(position)` of the scratch.
-    #[inline]
-    pub fn fold(
-        &mut self,
-        kernel: &dyn Kernel,
-        target: Range<usize>,
-        count: usize,
-        own: (usize, Buffer, usize),
-        slot: impl Fn(usize) -> usize,
-        ranks: usize,
-    ) {
-        let (scratch, length) = (&*self.engine.scratch.bytes(), target.len());
-        let input = self
-            .input
-            .filter(|_| own.1 == Buffer::Input)
-            .map(|input| &input[own.2..own.2 + length]);
-        let operand = |position| {
-            if position == own.0 { input } else { Some(&scratch[slot(position)..][..length]) }
-        };
-        if length > 0 {
-            kernel.fold(&mut self.output[target], count, &operand, ranks);
-        }
-    }
-}
-
-/// Copies into an output, which [`spills`](Steps::spills) or not.
-#[inline]
-pub(crate) fn place(spills: bool, to: &mut [u8], from: &[u8]) {
-    if spills { stream(to, from) } else { copy(to, from) }
 }

@@ -2,13 +2,13 @@
 //! processor picks at run time.
 
 use super::{Kernel, Mutual, Op, Operands, Scalar};
-use bytemuck::{Pod, bytes_of, cast_slice, cast_slice_mut, pod_read_unaligned};
+use bytemuck::{Pod, cast_slice, cast_slice_mut};
 use half::{bf16, f16, slice::HalfFloatSliceExt};
 use multiversion::multiversion;
-use std::marker::PhantomData;
+use num_traits::{PrimInt, WrappingAdd, WrappingMul};
 
 /// The bytes of a total that stay in the first-level cache while operands stream past.
-const TILE: usize = 4096;
+pub(super) const TILE: usize = 4096;
 
 /// A type in memory, and the type in which it accumulates.
 trait Stored: Pod + Sync {
@@ -33,18 +33,29 @@ struct Product;
 struct Mean;
 struct Max;
 struct Min;
+
+/// An operation on integers, which wrap.
+struct Integer<C>(C);
 struct And;
 struct Or;
 struct Xor;
 
 macro_rules! combine {
-    ($type:ty: $($op:ident |$a:ident, $b:ident| $body:expr),*) => {$(
-        impl Combine<$type> for $op {
+    ($generics:tt $type:ty: $($op:ty => |$a:ident, $b:ident| $body:expr),*) => {$(
+        combine!(@one $generics $type, $op, $a, $b, $body);
+    )*};
+    (@one [$($generics:tt)*] $type:ty, $op:ty, $a:ident, $b:ident, $body:expr) => {
+        impl<$($generics)*> Combine<$type> for $op {
             #[inline(always)]
             fn combine($a: $type, $b: $type) -> $type { $body }
         }
-    )*};
+    };
 }
+
+combine!([T: PrimInt + WrappingAdd + WrappingMul] T:
+    Integer<Sum> => |a, b| a.wrapping_add(&b), Integer<Product> => |a, b| a.wrapping_mul(&b),
+    Integer<Max> => |a, b| a.max(b), Integer<Min> => |a, b| a.min(b),
+    Integer<And> => |a, b| a & b, Integer<Or> => |a, b| a | b, Integer<Xor> => |a, b| a ^ b);
 
 macro_rules! integers {
     ($($type:ty),*) => {$(
@@ -55,8 +66,6 @@ macro_rules! integers {
             #[inline(always)]
             fn narrow(wide: Self) -> Self { wide }
         }
-        combine!($type: Sum |a, b| a.wrapping_add(b), Product |a, b| a.wrapping_mul(b),
-            Max |a, b| a.max(b), Min |a, b| a.min(b), And |a, b| a & b, Or |a, b| a | b, Xor |a, b| a ^ b);
     )*};
 }
 
@@ -72,9 +81,9 @@ macro_rules! floats {
             fn narrow(wide: Self) -> Self { if wide.is_nan() { Self::NAN } else { wide } }
         }
         // Equal values differ at most in the sign of zero, which the bitwise step settles.
-        combine!($type: Sum |a, b| a + b, Product |a, b| a * b,
-            Max |a, b| if a == b { $type::from_bits(a.to_bits() & b.to_bits()) } else if (a > b) | a.is_nan() { a } else { b },
-            Min |a, b| if a == b { $type::from_bits(a.to_bits() | b.to_bits()) } else if (a < b) | a.is_nan() { a } else { b });
+        combine!([] $type: Sum => |a, b| a + b, Product => |a, b| a * b,
+            Max => |a, b| if a == b { $type::from_bits(a.to_bits() & b.to_bits()) } else if (a > b) | a.is_nan() { a } else { b },
+            Min => |a, b| if a == b { $type::from_bits(a.to_bits() | b.to_bits()) } else if (a < b) | a.is_nan() { a } else { b });
         impl Combine<$type> for Mean {
             #[inline(always)]
             fn combine(a: $type, b: $type) -> $type { a + b }
@@ -107,6 +116,11 @@ impl Stored for bf16 {
 fn rounded(wide: f32) -> u32 {
     let bits = f32::narrow(wide).to_bits();
     bits + 0x7fff + (bits >> 16 & 1)
+}
+
+/// Makes an operand a result.
+fn alone<T: Stored>(output: &mut [u8]) {
+    cast_slice_mut::<u8, T>(output).iter_mut().for_each(|it| *it = T::narrow(it.widen()));
 }
 
 /// Sets `output` to `a` combined with `b`, where no `a` means `output` itself.
@@ -172,6 +186,7 @@ fn bf16_mutual<C: Combine<f32>>(a: &mut [u8], b: &mut [u8]) {
 /// Only the loops over a pair are compiled for each type and operation. Longer folds repeat one.
 struct Plain {
     width: usize,
+    alone: fn(&mut [u8]),
     pair: Pair,
     mutual: Mutual,
 }
@@ -219,7 +234,10 @@ impl Kernel for Plain {
 
     fn fold(&self, output: &mut [u8], count: usize, operands: Operands<'_, '_>, ranks: usize) {
         match count {
-            1 => operands(0).into_iter().for_each(|only| output.copy_from_slice(only)),
+            1 => {
+                operands(0).into_iter().for_each(|only| output.copy_from_slice(only));
+                (self.alone)(output);
+            }
             2 => self.first_two(output, [operands(0), operands(1)], ranks),
             // Zeroing a whole tile would cost a short fold more than all the rest.
             _ if output.len() <= 128 => self.many::<16>(output, count, operands, ranks),
@@ -255,6 +273,9 @@ impl Kernel for Half {
             let (totals, next) = (&mut totals[..range.len() / 2], &mut next[..range.len() / 2]);
             let part = |position| operands(position).map_or(&*output, |all| &all[range.clone()]);
             widen(self.half, part(0), totals);
+            if count == 1 {
+                alone::<f32>(cast_slice_mut(totals));
+            }
             for position in 1..count {
                 widen(self.half, part(position), next);
                 let ranks = if position + 1 == count { ranks } else { 1 };
@@ -292,35 +313,21 @@ pub(crate) fn narrow(half: Scalar, from: &[f32], to: &mut [u8]) {
     }
 }
 
-/// A user's function, which need not be commutative.
-pub(crate) struct Custom<T, F>(pub F, pub PhantomData<fn(T)>);
-
-impl<T: Pod, F: Fn(T, T) -> T + Sync> Kernel for Custom<T, F> {
-    fn width(&self) -> usize {
-        size_of::<T>().max(1)
-    }
-
-    fn fold(&self, output: &mut [u8], count: usize, operands: Operands<'_, '_>, _: usize) {
-        for (index, output) in output.chunks_exact_mut(self.width()).enumerate() {
-            let range = index * output.len()..(index + 1) * output.len();
-            let value = |position| {
-                pod_read_unaligned(operands(position).map_or(&*output, |all| &all[range.clone()]))
-            };
-            let total = (1..count).map(value).fold(value(0), &self.0);
-            output.copy_from_slice(bytes_of(&total));
-        }
-    }
-}
-
 /// The kernel for a type and an operation, unless the pair makes no sense.
 pub(crate) fn kernel(scalar: Scalar, op: Op) -> Option<&'static dyn Kernel> {
     macro_rules! plain {
         ($type:ty, $op:ty) => {
             Plain {
                 width: size_of::<$type>(),
+                alone: alone::<$type>,
                 pair: pair::<$type, $op>,
                 mutual: mutual::<$type, $op>,
             }
+        };
+    }
+    macro_rules! wrapping {
+        ($type:ty, $op:ty) => {
+            plain!($type, Integer<$op>)
         };
     }
     macro_rules! half {
@@ -331,7 +338,12 @@ pub(crate) fn kernel(scalar: Scalar, op: Op) -> Option<&'static dyn Kernel> {
             Half {
                 half: Scalar::Bf16,
                 wide: pair::<f32, $op>,
-                fused: Some(Plain { width: 2, pair: bf16_pair::<$op>, mutual: bf16_mutual::<$op> }),
+                fused: Some(Plain {
+                    width: 2,
+                    alone: alone::<bf16>,
+                    pair: bf16_pair::<$op>,
+                    mutual: bf16_mutual::<$op>,
+                }),
             }
         };
     }
@@ -346,7 +358,7 @@ pub(crate) fn kernel(scalar: Scalar, op: Op) -> Option<&'static dyn Kernel> {
     // Only the order of integers depends on their sign, and bitwise work not even on their width.
     macro_rules! integer {
         ($type:tt, $bits:tt) => {
-            pick!(plain: Sum $bits, Product $bits, Max $type, Min $type, And u8, Or u8, Xor u8)
+            pick!(wrapping: Sum $bits, Product $bits, Max $type, Min $type, And u8, Or u8, Xor u8)
         };
     }
     macro_rules! float {
@@ -369,6 +381,6 @@ pub(crate) fn kernel(scalar: Scalar, op: Op) -> Option<&'static dyn Kernel> {
         Scalar::I64 => integer!(i64, u64),
         Scalar::Usize => kernel(if usize::BITS == 64 { Scalar::U64 } else { Scalar::U32 }, op),
         Scalar::Isize => kernel(if usize::BITS == 64 { Scalar::I64 } else { Scalar::I32 }, op),
-        Scalar::Bool => pick!(plain: And u8, Or u8, Xor u8, Max u8, Min u8),
+        Scalar::Bool => pick!(wrapping: And u8, Or u8, Xor u8, Max u8, Min u8),
     }
 }

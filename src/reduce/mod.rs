@@ -1,9 +1,13 @@
 //! The loops that combine elements.
 
+mod custom;
+mod identity;
 mod kernels;
 
-pub(crate) use crate::types::{Data, Op, Received, Scalar, Staging, TypeTag};
-pub(crate) use kernels::{Custom, kernel, narrow, widen};
+pub(crate) use crate::types::{Op, Received, Scalar, Staging, TypeTag};
+pub(crate) use custom::Custom;
+pub(crate) use identity::fill_with_identity;
+pub(crate) use kernels::{kernel, narrow, widen};
 
 /// Gives the operand at each position. `None` stands for the output's own contents.
 pub(crate) type Operands<'a, 'b> = &'a dyn Fn(usize) -> Option<&'b [u8]>;
@@ -34,15 +38,38 @@ pub(crate) struct Reduction<'a> {
     pub kernel: &'a dyn Kernel,
     /// All operands must meet in one fold, in rank order.
     pub ordered: bool,
-    /// Partial results must travel as f32, or not at all.
-    pub half: Option<(Scalar, Op)>,
+    /// `None` for a user's function.
+    pub built_in: Option<(Scalar, Op)>,
 }
 
-impl Reduction<'_> {
+impl<'a> Reduction<'a> {
+    /// `None` if the pair makes no sense.
+    #[inline]
+    pub fn new(scalar: Scalar, op: Op, reproducible: bool) -> Option<Self> {
+        let ordered = reproducible && scalar.is_float();
+        Some(Self { kernel: kernel(scalar, op)?, ordered, built_in: Some((scalar, op)) })
+    }
+
+    pub fn custom(kernel: &'a dyn Kernel) -> Self {
+        Self { kernel, ordered: true, built_in: None }
+    }
+
+    /// For a barrier.
+    #[inline]
+    pub fn of_nothing() -> Self {
+        Self::new(Scalar::U8, Op::Or, false).expect("bytes have a bitwise or")
+    }
+
+    /// For half floats, whose partial results must be f32: their type, and the reduction of those.
+    pub fn widened(&self) -> Option<(Scalar, Reduction<'static>)> {
+        let (half, op) = self.built_in.filter(|(scalar, _)| scalar.is_half())?;
+        Some((half, Reduction::new(Scalar::F32, op, self.ordered)?))
+    }
+
     /// Whether ranks may pass on partial results in the element's own type.
     #[inline]
     pub fn allows_partials(&self) -> bool {
-        !self.ordered && self.half.is_none()
+        !self.ordered && self.built_in.is_some_and(|(scalar, _)| !scalar.is_half())
     }
 }
 

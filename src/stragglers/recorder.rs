@@ -247,9 +247,4 @@ impl Recorder {
     pub(crate) fn reset(&mut self) {
         self.books = Books::new();
     }
-
-    /// Drops a label that was meant for a call which is not timed.
-    pub(crate) fn forget_label(&mut self) {
-        self.label = None;
-    }
 }

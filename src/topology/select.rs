@@ -1,172 +1,194 @@
-//! Which algorithm runs, and every threshold. A choice depends only on the call's signature and the
-//! topology, so all ranks make the same one, unless it says otherwise.
+//! Which algorithm runs, and every threshold.
+//!
+//! A [`Plan`] depends only on what all ranks know, so all make the same one. The other choices here
+//! change nothing that is sent, and ranks may make them differently.
 
 use super::Topology;
-use crate::reduce::Reduction;
-pub(crate) use crate::types::Algorithm;
+use crate::{
+    reduce::Reduction,
+    types::{Algorithm, Plan, Scheme},
+};
 use allhands_transports::shared::ShmSlots;
 
 const KIB: usize = 1 << 10;
 const MIB: usize = 1 << 20;
 
-/// `allreduce_many` reduces its packed slices once they fill this much.
-pub(crate) const PACK: usize = 256 * KIB;
 /// A rank copies its own part this much at a time, in the gaps between transfers.
 pub(crate) const GAP: usize = 32 * KIB;
-/// Half floats are widened this many at a time.
-pub(crate) const WIDENED: usize = MIB;
 /// The most that a pipeline keeps in flight, which is enough for 2 GB/s at 4 ms.
 const IN_FLIGHT: usize = 8 * MIB;
 /// The least slice that is worth an owner of its own.
 const LEAST_SLICE: usize = 16 * KIB;
 
-/// For a team of `size` that talks over links.
+/// Each part goes straight to where it belongs.
+pub(crate) const DIRECT: Plan = Plan::new(Scheme::Direct, 0);
+pub(crate) const MERGE: Plan = Plan { fan: 2, ..Plan::new(Scheme::Tree, 0) };
+
 #[inline]
-pub(crate) fn allreduce(
-    topology: &Topology,
-    size: usize,
-    bytes: usize,
-    reduction: &Reduction<'_>,
-) -> Algorithm {
+pub(crate) fn allreduce(topology: &Topology, bytes: usize, reduction: &Reduction<'_>) -> Plan {
+    let in_slots = topology.is_one_host().then(|| slots_allreduce(topology, bytes, reduction));
+    in_slots.flatten().unwrap_or_else(|| links_allreduce(topology, bytes, reduction))
+}
+
+#[inline]
+fn slots_allreduce(topology: &Topology, bytes: usize, reduction: &Reduction<'_>) -> Option<Plan> {
+    let (size, plan) = (topology.host.size(), slots(topology));
+    let short = bytes * (size - 1) <= 16 * KIB;
+    // A slice of a block, rounded up to whole elements and lines, must fit a part.
+    let fits = || reduction.kernel.width() + 64 + plan.block / size <= ShmSlots::part_capacity(size);
+    match topology.tuning.algorithm {
+        None if short => Some(plan),
+        _ if size == 1 => Some(plan),
+        _ if !fits() => None,
+        Some(Algorithm::OneShot) => Some(plan),
+        // A call's first and last two blocks take an extra pass, so short ones suit middling calls.
+        None | Some(Algorithm::ReduceScatterAllgather) if size == 2 => {
+            Some(Plan::new(Scheme::PairInPlace, plan.block / 2))
+        }
+        None | Some(Algorithm::ReduceScatterAllgather) => {
+            Some(Plan::new(Scheme::SlicedSlots, plan.block))
+        }
+        Some(_) => None,
+    }
+}
+
+fn links_allreduce(topology: &Topology, bytes: usize, reduction: &Reduction<'_>) -> Plan {
+    let (two_level, forced) = (topology.is_two_level() && !reduction.ordered, topology.tuning.algorithm);
+    let size = if two_level { topology.hosts.len() } else { topology.all.size() };
+    if two_level && forced.map_or(bytes > 128 * KIB, |it| it == Algorithm::ReduceScatterAllgather) {
+        // Each leader's share of a block, of which it holds one from every rank of its host.
+        let block = (piece(topology, size) * size).min(2 * piece(topology, topology.largest_host));
+        let depth = depth(topology, 2 * block);
+        return Plan { fan: topology.leaders, depth, ..Plan::new(Scheme::Chain, block) };
+    }
     let partials = reduction.allows_partials();
-    match topology.tuning.algorithm {
-        Some(Algorithm::Doubling | Algorithm::Halving) if !partials => {
-            Algorithm::ReduceScatterAllgather
-        }
-        Some(forced) => forced,
+    let owned_by = |fan| {
+        let block = piece(topology, size);
+        let depth = depth(topology, block * size);
+        Plan { fan, depth, ..Plan::new(Scheme::ReduceScatterAllgather, block) }
+    };
+    let whole = |scheme| Plan::new(scheme, 0);
+    match forced {
+        Some(Algorithm::OneShot) => whole(Scheme::OneShot),
+        Some(Algorithm::ReduceBroadcast) => owned_by(1),
+        Some(Algorithm::Doubling) if partials => whole(Scheme::Doubling),
+        Some(Algorithm::Halving) if partials => whole(Scheme::Halving),
+        Some(_) => owned_by(size),
         // Two ranks send the same bytes either way, so one step wins while they fit the cache.
-        None if size == 2 && bytes <= 768 * KIB => Algorithm::OneShot,
-        None if topology.is_oversubscribed() && size <= 16 && bytes <= 128 * KIB => {
-            Algorithm::ReduceBroadcast
-        }
-        None if size <= 8 && bytes * (size - 1) <= 32 * KIB => Algorithm::OneShot,
-        None if partials && bytes <= 16 * KIB => Algorithm::Doubling,
+        None if size == 2 && bytes <= 768 * KIB => whole(Scheme::OneShot),
+        None if topology.is_oversubscribed() && size <= 16 && bytes <= 128 * KIB => owned_by(1),
+        None if size <= 8 && bytes * (size - 1) <= 32 * KIB => whole(Scheme::OneShot),
+        None if partials && bytes <= 16 * KIB => whole(Scheme::Doubling),
         None if partials && size > 8 && bytes <= (size * 32 * KIB).min(4 * MIB) => {
-            Algorithm::Halving
+            whole(Scheme::Halving)
         }
-        None => Algorithm::ReduceScatterAllgather,
-    }
-}
-
-/// Whether a host reduces in its slots, and if so whether each rank owns a slice.
-#[inline]
-pub(crate) fn slots_allreduce(
-    topology: &Topology,
-    bytes: usize,
-    width: usize,
-) -> Option<Algorithm> {
-    let size = topology.host.size();
-    match topology.tuning.algorithm {
-        // A slice of a block, rounded up to whole elements and lines, must fit a part.
-        _ if width + 64 + slot_block(topology) / size > ShmSlots::part_capacity(size) => None,
-        Some(forced) => Some(forced)
-            .filter(|it| matches!(it, Algorithm::OneShot | Algorithm::ReduceScatterAllgather)),
-        None if bytes * (size - 1) <= 16 * KIB => Some(Algorithm::OneShot),
-        None => Some(Algorithm::ReduceScatterAllgather),
-    }
-}
-
-/// Whether the three phases of a two-level allreduce overlap, block by block.
-pub(crate) fn pipelines_two_levels(topology: &Topology, bytes: usize) -> bool {
-    topology
-        .tuning
-        .algorithm
-        .map_or(bytes > 128 * KIB, |forced| forced == Algorithm::ReduceScatterAllgather)
-}
-
-/// In `allreduce_many`, a slice this long is reduced where it lies, and shorter ones are packed.
-/// Among ranks that spin in one host, a call costs less than copying more would.
-pub(crate) fn unpacked(topology: &Topology) -> usize {
-    if topology.is_one_host() && !topology.is_oversubscribed() { 16 * KIB } else { 128 * KIB }
-}
-
-/// How many of `size` ranks own a slice of `bytes`.
-pub(crate) fn owners(topology: &Topology, size: usize, bytes: usize) -> usize {
-    if topology.tuning.algorithm.is_some() {
-        size
-    } else {
         // More owners than can run at once would only add to what the caches must hold.
-        bytes
-            .div_ceil(LEAST_SLICE)
-            .clamp(1, size.min(topology.oversubscribed_cores.unwrap_or(size)))
+        None => {
+            let most = size.min(topology.oversubscribed_cores.unwrap_or(size));
+            owned_by(bytes.div_ceil(LEAST_SLICE).clamp(1, most))
+        }
     }
+}
+
+/// `allreduce_many` packs buffers of less than `fan` bytes, until they fill a block. Among ranks that
+/// spin in one host, a call costs less than copying more would.
+pub(crate) fn allreduce_many(topology: &Topology) -> Plan {
+    let spinning = topology.is_one_host() && !topology.is_oversubscribed();
+    let fan = if spinning { 16 * KIB } else { 128 * KIB };
+    Plan { fan, ..Plan::new(Scheme::Packed, 256 * KIB) }
+}
+
+/// A reduction that allows no partial results gets a flat tree, whose root folds in rank order.
+#[inline]
+pub(crate) fn reduce(topology: &Topology, bytes: usize, reduction: &Reduction<'_>) -> Plan {
+    let size = topology.all.size();
+    let fan = if reduction.allows_partials() { radix(topology, size, bytes) } else { size };
+    Plan { fan, ..Plan::new(Scheme::Tree, piece(topology, size.min(fan + 1))) }
+}
+
+pub(crate) fn reduce_scatter(topology: &Topology) -> Plan {
+    Plan::new(Scheme::Direct, piece(topology, topology.all.size()))
+}
+
+/// A chain folds in rank order and sends the least, and doubling takes the fewest steps.
+pub(crate) fn scan(topology: &Topology, bytes: usize, reduction: &Reduction<'_>) -> Plan {
+    let short = bytes <= (topology.all.size() * 16 * KIB).min(MIB);
+    let doubles = topology.tuning.algorithm.map_or(short, Algorithm::is_logarithmic);
+    if doubles && !reduction.ordered {
+        Plan::new(Scheme::Doubling, 0)
+    } else {
+        Plan::new(Scheme::Chain, piece(topology, 1))
+    }
+}
+
+#[inline]
+pub(crate) fn allgather(topology: &Topology, total: usize) -> Plan {
+    let size = topology.all.size();
+    let short = total <= size * KIB && size > 8
+        || topology.is_oversubscribed() && size > 2 && total <= 64 * KIB;
+    let doubles = short && !topology.is_one_host();
+    if topology.tuning.algorithm.map_or(doubles, Algorithm::is_logarithmic) {
+        Plan::new(Scheme::Doubling, 0)
+    } else if topology.is_one_host() && size > 1 {
+        slots(topology)
+    } else {
+        let block = piece(topology, size);
+        Plan { depth: depth(topology, block * size), ..Plan::new(Scheme::Direct, block) }
+    }
+}
+
+#[inline]
+pub(crate) fn broadcast(topology: &Topology, bytes: usize) -> Plan {
+    let (size, forced) = (topology.all.size(), topology.tuning.algorithm);
+    // In the slots, the root writes once for all.
+    let long = bytes > 4 * KIB && size > 2;
+    if topology.is_one_host() && forced.map_or(long, |it| it == Algorithm::ReduceScatterAllgather) {
+        return slots(topology);
+    }
+    match radix(topology, topology.hosts.len().max(topology.largest_host), bytes) {
+        fan if fan >= size - 1 && !topology.is_two_level() => DIRECT,
+        fan => Plan { fan, ..Plan::new(Scheme::Tree, piece(topology, 1)) },
+    }
+}
+
+/// Parts so short that a message costs more than all of them are broadcast.
+#[inline]
+pub(crate) fn scatter(topology: &Topology, total: usize) -> Plan {
+    let size = topology.all.size();
+    let short = !topology.is_one_host() && total <= KIB && radix(topology, size, total) < size - 1;
+    if short { Plan::new(Scheme::Tree, 0) } else { DIRECT }
+}
+
+/// Whole posts in a host's slots. Ranks that take turns on a core pay for every round.
+#[inline]
+pub(crate) fn slots(topology: &Topology) -> Plan {
+    let usual = if topology.is_oversubscribed() { 512 * KIB } else { 128 * KIB };
+    let block = topology.tuning.block.unwrap_or(usual).clamp(1, ShmSlots::CAPACITY / 2);
+    Plan::new(Scheme::Slots, block)
 }
 
 /// The bytes that one rank sends one peer at a time, when `peers` do so at once. Finishing such a
 /// piece before starting the next keeps it in the cache.
-pub(crate) fn piece(topology: &Topology, peers: usize) -> usize {
-    let largest = match peers {
+#[inline]
+fn piece(topology: &Topology, peers: usize) -> usize {
+    let usual = match peers {
+        33.. => IN_FLIGHT / 2 / peers,
         _ if topology.multi_host => 128 * KIB,
         ..=2 => 512 * KIB,
         3..=8 => 256 * KIB,
         _ => 128 * KIB,
     };
-    topology.tuning.block.unwrap_or((IN_FLIGHT / 2 / peers.max(1)).min(largest)).max(1)
+    topology.tuning.block.unwrap_or(usual).max(1)
 }
 
-/// How many blocks of `bytes` are sent before the first is waited for.
-pub(crate) fn lag(topology: &Topology, bytes: usize) -> usize {
-    if topology.multi_host { (IN_FLIGHT / bytes.max(1)).clamp(2, 32) - 1 } else { 0 }
-}
-
-/// The bytes in one post in a slot. Ranks that take turns on a core pay for every round.
-#[inline]
-pub(crate) fn slot_block(topology: &Topology) -> usize {
-    topology
-        .tuning
-        .block
-        .unwrap_or(if topology.is_oversubscribed() { 512 * KIB } else { 128 * KIB })
-        .clamp(1, ShmSlots::CAPACITY / 2)
-}
-
-/// The bytes in one block of a pair in place. A call's first and last two blocks take an extra pass, so
-/// short blocks suit a run of middling calls.
-pub(crate) fn pair_block(topology: &Topology) -> usize {
-    slot_block(topology) / 2
-}
-
-/// Whether an allgather takes log n steps instead of one.
-pub(crate) fn allgather_doubles(topology: &Topology, total: usize) -> bool {
-    let size = topology.all.size();
-    let small = total <= size * KIB && size > 8
-        || topology.is_oversubscribed() && size > 2 && total <= 64 * KIB;
-    topology.tuning.algorithm.map_or(small && !topology.is_one_host(), |it| {
-        matches!(it, Algorithm::Doubling | Algorithm::Halving)
-    })
-}
-
-/// Whether a broadcast within one host uses the slots, where the root writes once for all.
-#[inline]
-pub(crate) fn broadcasts_in_slots(topology: &Topology, bytes: usize) -> bool {
-    topology.tuning.algorithm.map_or(bytes > 4 * KIB && topology.all.size() > 2, |forced| {
-        forced == Algorithm::ReduceScatterAllgather
-    })
-}
-
-/// Whether an alltoall takes its peers one by one, which a network's latency would make slow. With
-/// uneven parts, ranks may choose differently.
-#[inline]
-pub(crate) fn alltoall_pairs_up(topology: &Topology, longest: usize) -> bool {
-    !topology.multi_host && longest > piece(topology, 1)
-}
-
-/// Whether an output of `bytes` is written past the caches, which it would only flush. `memcpy`
-/// cannot tell, since it sees one piece at a time. Ranks may choose differently.
-#[inline]
-pub(crate) fn spills(topology: &Topology, bytes: usize) -> bool {
-    bytes >= topology.tuning.block.map_or(8 * MIB, |block| block.saturating_mul(4))
-}
-
-/// Whether a scatter broadcasts all the parts.
-#[inline]
-pub(crate) fn scatter_broadcasts(topology: &Topology, total: usize) -> bool {
-    let size = topology.all.size();
-    !topology.is_one_host() && total <= KIB && radix(topology, size, total) < size - 1
+/// How many blocks of `bytes` are in flight.
+fn depth(topology: &Topology, bytes: usize) -> usize {
+    if topology.multi_host { (IN_FLIGHT / bytes.max(1)).clamp(2, 32) } else { 1 }
 }
 
 /// The children of each rank in a tree of `size`. A chain sends each byte once, and a wide tree is shallow.
 #[inline]
-pub(crate) fn radix(topology: &Topology, size: usize, bytes: usize) -> usize {
+fn radix(topology: &Topology, size: usize, bytes: usize) -> usize {
     match topology.tuning.algorithm {
         Some(Algorithm::OneShot | Algorithm::ReduceBroadcast) => size,
         Some(Algorithm::Doubling | Algorithm::Halving) => 2,
@@ -177,4 +199,18 @@ pub(crate) fn radix(topology: &Topology, size: usize, bytes: usize) -> usize {
         None if bytes >= size * 256 * KIB => 1,
         None => 2,
     }
+}
+
+/// The bytes that an alltoall swaps with one peer at a time, if it takes its peers one by one, which
+/// a network's latency would make slow.
+#[inline]
+pub(crate) fn alltoall_piece(topology: &Topology, longest: usize) -> Option<usize> {
+    Some(piece(topology, 1)).filter(|&piece| !topology.multi_host && longest > piece)
+}
+
+/// Whether an output of `bytes` is written past the caches, which it would only flush. `memcpy`
+/// cannot tell, since it sees one piece at a time.
+#[inline]
+pub(crate) fn spills(topology: &Topology, bytes: usize) -> bool {
+    bytes >= topology.tuning.block.map_or(8 * MIB, |block| block.saturating_mul(4))
 }

@@ -11,6 +11,22 @@ pub trait Data: NoUninit + CheckedBitPattern + Zeroable + Send + Sync {}
 
 impl<T: NoUninit + CheckedBitPattern + Zeroable + Send + Sync> Data for T {}
 
+/// So many bytes could not be had.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct NoMemory(pub u64);
+
+impl std::fmt::Display for NoMemory {
+    fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(out, "has no memory for {} more bytes", self.0)
+    }
+}
+
+/// A buffer whose length comes from a user or a peer.
+pub(crate) fn zeroed<T: Zeroable>(count: u64) -> Result<Vec<T>, NoMemory> {
+    let room = usize::try_from(count).ok().map(bytemuck::allocation::try_zeroed_vec);
+    room.and_then(Result::ok).ok_or(NoMemory(count.saturating_mul(size_of::<T>() as u64)))
+}
+
 /// What a signature says about a type.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Default, bytemuck::Pod, Zeroable)]
 #[repr(transparent)]
@@ -39,9 +55,13 @@ impl TypeTag {
         Self(Self::CUSTOM | ((hash >> 50) as u32) << 16 | size as u32)
     }
 
+    pub fn scalar(self) -> Option<Scalar> {
+        Scalar::ALL.get((self.0 as usize).wrapping_sub(1)).copied()
+    }
+
     /// Its Rust name. That of a user's type does not travel.
     pub fn name(self) -> String {
-        match Scalar::ALL.get((self.0 as usize).wrapping_sub(1)) {
+        match self.scalar() {
             Some(scalar) => scalar.name().to_owned(),
             None if self.0 & Self::LARGE != 0 => format!("a {}-byte type", self.0 % Self::LARGE),
             None => format!("a {}-byte type ({:04x})", self.0 & 0xffff, self.0 >> 16),
@@ -65,6 +85,16 @@ impl Staging {
     #[inline]
     fn is_needed<T: Data>() -> bool {
         TypeId::of::<T>() != TypeId::of::<T::Bits>()
+    }
+
+    /// Makes room for the copy, so that [`bytes`](Self::bytes) need not.
+    #[inline]
+    pub fn reserve<T: Data>(&mut self, buffer: &[T]) -> Result<(), NoMemory> {
+        if !Self::is_needed::<T>() {
+            return Ok(());
+        }
+        let bytes = size_of_val(buffer);
+        self.0.try_reserve_exact(bytes).map_err(|_| NoMemory(bytes as u64))
     }
 
     #[inline]
@@ -99,6 +129,14 @@ impl<'a, T: Data> Received<'a, T> {
     #[inline]
     pub fn new(buffer: &'a mut [T]) -> Self {
         Self(buffer, Staging::default())
+    }
+
+    /// Like [`new`](Self::new), for a buffer so long that its copy may not fit in memory.
+    #[inline]
+    pub fn reserved(buffer: &'a mut [T]) -> Result<Self, NoMemory> {
+        let mut staging = Staging::default();
+        staging.reserve(buffer)?;
+        Ok(Self(buffer, staging))
     }
 
     #[inline]

@@ -26,6 +26,7 @@ macro_rules! scalars {
     ($($variant:ident $type:ident),*) => {
         /// An element's type, with arrays flattened.
         #[derive(Debug, Clone, Copy, PartialEq, Eq)]
+        #[allow(missing_docs)]
         pub enum Scalar { $($variant),* }
 
         impl Scalar {
@@ -36,8 +37,9 @@ macro_rules! scalars {
                 match self { $(Self::$variant => stringify!($type)),* }
             }
 
+            /// The bytes in one.
             #[inline]
-            pub(crate) const fn width(self) -> usize {
+            pub const fn width(self) -> usize {
                 match self { $(Self::$variant => size_of::<$type>()),* }
             }
 

@@ -1,18 +1,22 @@
 //! What every layer speaks of: errors, element types, operations, signatures and settings.
 
+mod bytes;
 mod data;
 mod element;
 pub(crate) mod error;
 mod op;
 mod parts;
+mod plan;
 pub(crate) mod settings;
 pub(crate) mod signature;
 mod tuning;
 
+pub(crate) use bytes::{Bytes, Source, Target};
 pub use data::Data;
-pub(crate) use data::{Received, Staging, TypeTag};
+pub(crate) use data::{NoMemory, Received, Staging, TypeTag, zeroed};
 pub use element::Element;
-pub(crate) use element::Scalar;
+pub use element::Scalar;
 pub use op::Op;
 pub use parts::Parts;
+pub(crate) use plan::{Plan, Scheme, mix};
 pub use tuning::{Algorithm, Tuning};

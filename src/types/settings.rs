@@ -51,6 +51,7 @@ pub(crate) struct Settings {
     pub liveness_timeout: Duration,
     pub secret: Option<Secret>,
     pub reproducible: bool,
+    pub check_labels: bool,
     pub stragglers: bool,
     pub record: Option<PathBuf>,
     pub min_size: usize,
@@ -70,6 +71,7 @@ impl Default for Settings {
             liveness_timeout: Duration::from_secs(30),
             secret: None,
             reproducible: false,
+            check_labels: false,
             stragglers: false,
             record: None,
             min_size: 1,
@@ -101,6 +103,7 @@ impl Settings {
             liveness_timeout: time("ALLHANDS_LIVENESS_TIMEOUT", usual.liveness_timeout)?,
             secret: variable("ALLHANDS_SECRET").map(Secret),
             reproducible: switch(variable, "ALLHANDS_REPRODUCIBLE")?,
+            check_labels: switch(variable, "ALLHANDS_CHECK_LABELS")?,
             stragglers: switch(variable, "ALLHANDS_STRAGGLERS")?,
             record: variable("ALLHANDS_RECORD").map(PathBuf::from),
             min_size: parsed(variable, "ALLHANDS_MIN_SIZE", count)?.unwrap_or(usual.min_size),
@@ -115,7 +118,8 @@ impl Settings {
 
 /// Refuses a variable that is a slip of the hand away from one of ours. Others may be the user's.
 fn check_spelling(name: &str) -> Result<()> {
-    const KNOWN: &str = "ADVERTISE CONNECT_TIMEOUT INTERFACE JOB JOIN LIVENESS_TIMEOUT MIN_SIZE \
+    const KNOWN: &str = "ADVERTISE CHECK_LABELS CONNECT_TIMEOUT INTERFACE JOB JOIN \
+        LIVENESS_TIMEOUT MIN_SIZE \
         PORTS RANK RECORD REPRODUCIBLE RESTARTS SECRET SIZE STORE STRAGGLERS TIMEOUT TRANSPORT";
     let upper = name.to_ascii_uppercase();
     let Some(typed) = upper.strip_prefix("ALLHANDS_") else { return Ok(()) };

@@ -1,6 +1,9 @@
 //! What every message says about its call.
 
-use crate::{Op, types::TypeTag};
+use crate::{
+    Op,
+    types::{Plan, Scheme, TypeTag, mix},
+};
 use serde::{Deserialize, Serialize};
 use std::fmt;
 
@@ -23,7 +26,8 @@ operations!(
     AllgatherValues "allgather_values", Broadcast "broadcast", BroadcastValue "broadcast_value",
     Gather "gather", Gatherv "gatherv", GathervInto "gatherv_into", Scatter "scatter",
     Alltoall "alltoall", Alltoallv "alltoallv", Split "split", Shrink "shrink", Grow "grow",
-    ReduceScatterv "reduce_scatterv", Scatterv "scatterv", Send "send", Recv "recv", SendRecv "send_recv"
+    ReduceScatterv "reduce_scatterv", Scatterv "scatterv", Send "send", Recv "recv", SendRecv "send_recv",
+    Scan "scan", Exscan "exscan", ReduceValues "reduce_values", AllreduceValues "allreduce_values"
 );
 
 impl Operation {
@@ -51,12 +55,15 @@ impl Operation {
                 | Scatter
                 | Scatterv
                 | Grow
+                | Scan
+                | Exscan
+                | ReduceValues
         ) && !self.is_message()
     }
 }
 
-/// A call's number, operation, element type, length, root, counts and label. Ranks must agree on it
-/// all.
+/// A call's number, operation, element type, length, root, counts, label and plan. Ranks must agree
+/// on it all.
 ///
 /// The first word is the number, and the [`Field`]s share the rest. One that is absent is zero.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -73,6 +80,8 @@ struct Field {
 const OPERATION: Field = Field { word: 1, shift: 0, bits: 6 };
 /// This, the root and the length are stored plus one.
 const OP: Field = Field { word: 1, shift: 6, bits: 4 };
+/// Stored plus one.
+const SCHEME: Field = Field { word: 1, shift: 10, bits: 4 };
 const ROOT: Field = Field { word: 1, shift: 16, bits: 16 };
 /// More bits of each hash, all mixed together.
 const HASHES: Field = Field { word: 1, shift: 32, bits: 32 };
@@ -124,10 +133,20 @@ impl Signature {
     }
 
     /// Makes calls differ that have different labels.
-    #[cfg_attr(not(test), allow(dead_code))]
     pub fn label(self, text: &str) -> Self {
         let hash = crate::fingerprint([text]);
         self.with(LABEL, hash >> 48 | 1).with(HASHES, hash)
+    }
+
+    /// Names the algorithm of the call's first phase, and its blocks.
+    #[inline]
+    pub fn plan(self, plan: Plan) -> Self {
+        self.with(SCHEME, plan.scheme as u64 + 1).with(HASHES, plan.hash() >> 32)
+    }
+
+    /// The name of that algorithm.
+    pub fn scheme(self) -> &'static str {
+        Scheme::NAMES.get((self.get(SCHEME) as usize).wrapping_sub(1)).unwrap_or(&"none")
     }
 
     #[inline]
@@ -159,6 +178,13 @@ impl Head {
         Self(call.0)
     }
 
+    /// The head of a later phase of the call, whose plan the signature does not cover.
+    #[inline]
+    pub fn of_phase(mut self, plan: Plan, bytes: usize) -> Self {
+        self.0[0] ^= mix(plan.hash(), bytes as u64) & !u64::from(u32::MAX);
+        self
+    }
+
     /// The call that this stands for, given one of about the same time.
     pub fn call(mut self, near: Signature) -> Signature {
         let ahead = (self.0[0] as u32).wrapping_sub(near.number() as u32) as i32;
@@ -174,13 +200,11 @@ pub(crate) struct Digest(u64);
 impl Digest {
     #[inline]
     pub fn add(&mut self, call: Signature) {
-        let mix = |hash: u64, word: u64| {
-            (hash.rotate_left(29) ^ word).wrapping_mul(0x9e37_79b9_7f4a_7c15)
-        };
         self.0 = call.0.into_iter().chain([0]).fold(self.0, mix);
     }
 }
 
+/// The alternate form adds the plan, which tells apart calls that read the same without it.
 impl fmt::Display for Signature {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         let present = |field| Some(self.get(field)).filter(|&value| value != 0);
@@ -194,6 +218,9 @@ impl fmt::Display for Signature {
             present(ROOT).map(|root| format!("root {}", root - 1)),
             present(COUNTS).map(|hash| format!("counts that hash to {hash:08x}")),
             present(LABEL).map(|hash| format!("a label that hashes to {hash:04x}")),
+            out.alternate().then(|| {
+                format!("by {} with blocks that hash to {:08x}", self.scheme(), self.get(HASHES))
+            }),
         ];
         match details.into_iter().flatten().collect::<Vec<_>>().join(", ") {
             none if none.is_empty() => out.write_str(&self.title()),

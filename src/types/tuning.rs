@@ -20,6 +20,10 @@ impl Algorithm {
         Self::Halving,
         Self::ReduceScatterAllgather,
     ];
+
+    pub(crate) fn is_logarithmic(self) -> bool {
+        matches!(self, Self::Doubling | Self::Halving)
+    }
 }
 
 /// Lets tests reach every algorithm with small inputs. All ranks must force the same things.

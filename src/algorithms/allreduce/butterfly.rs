@@ -4,11 +4,7 @@
 //! half, a quarter and so on, then gathers, in 2 log n steps and under 2 b bytes: for medium
 //! buffers. Ranks beyond a power of two hand their buffer to a partner and get the result back.
 
-use super::super::shapes::slice_size;
-use crate::{
-    progress::{Buffer::*, Flow, RankSet, Steps},
-    reduce::Kernel,
-};
+use super::{Buffer::*, Flow, Kernel, RankSet, Steps, shapes::slice_size};
 
 pub(super) async fn butterfly(
     steps: &mut Steps<'_>,
@@ -17,7 +13,6 @@ pub(super) async fn butterfly(
     halve: bool,
 ) -> Flow {
     let (length, me, core) = (steps.output.len(), team.me, 1 << team.size().ilog2());
-    steps.engine.algorithm = if halve { "halving" } else { "doubling" };
     if me >= core {
         steps.send(team.ranks[me - core], Input, 0..length);
         steps.recv(team.ranks[me - core], Output, 0..length);
@@ -36,7 +31,7 @@ pub(super) async fn butterfly(
     let distances = (0..core.ilog2()).map(|power| 1 << power);
     let extra = team.ranks.get(me + core).copied();
     let mut own = Input;
-    steps.engine.scratch.reserve(length);
+    steps.reserve(length)?;
     if let Some(extra) = extra {
         steps.recv(extra, Scratch, 0..length);
         steps.finish().await?;

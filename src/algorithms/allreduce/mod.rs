@@ -1,4 +1,4 @@
-//! Allreduce and barrier: from the topology to one of the algorithms in this folder.
+//! Allreduce, and so barrier: from a plan to one of the algorithms in this folder.
 
 mod butterfly;
 mod one_shot;
@@ -6,153 +6,102 @@ mod pair_in_place;
 mod reduce_scatter_allgather;
 mod slots;
 
-pub(crate) use slots::{quick_allreduce, quick_fold};
+pub(crate) use slots::{quick_draft, quick_fold};
 
 use super::{
-    Reduction,
-    broadcast::in_slots,
-    select::{self, Algorithm},
-    shapes::{block, blocks},
-};
-use crate::{
-    Op,
-    progress::{Flow, RankSet, Scratch, Steps},
-    reduce::{Data, Received, Scalar, kernel, narrow, widen},
+    Buffer, Flow, Kernel, Plan, RankSet, Reduction, Scheme, Scratch, Steps, broadcast, select,
+    shapes, source, widened::Widened,
 };
 use allhands_transports::copy;
-use bytemuck::{cast_slice, cast_slice_mut};
 use reduce_scatter_allgather::{Level, reduce_scatter_allgather};
 
-pub(crate) async fn allreduce(steps: &mut Steps<'_>, reduction: &Reduction<'_>) -> Flow {
-    let (topology, bytes, kernel) = (steps.topology, steps.output.len(), reduction.kernel);
-    if topology.all.size() == 1 {
-        steps.engine.algorithm = "copy";
-        steps.copy(0..bytes, 0);
-        return Ok(());
-    }
-    if topology.is_one_host() {
-        match select::slots_allreduce(topology, bytes, kernel.width()) {
-            Some(Algorithm::OneShot) => {
-                return slots::one_shot(steps, kernel, topology.all.size()).await;
-            }
-            Some(_) if topology.host.size() == 2 => {
-                return pair_in_place::pair_in_place(steps, kernel).await;
-            }
-            Some(_) => return slots::reduce_scatter_allgather(steps, kernel).await,
-            None => {}
-        }
-    }
-    match reduction.half {
+pub(crate) async fn run(steps: &mut Steps<'_>, plan: Plan, reduction: &Reduction<'_>) -> Flow {
+    let (topology, kernel) = (steps.topology, reduction.kernel);
+    match plan.scheme {
+        Scheme::Slots => slots::one_shot(steps, plan.block, kernel, topology.all.size()).await,
+        Scheme::SlicedSlots => slots::sliced(steps, plan.block, kernel).await,
+        Scheme::PairInPlace => pair_in_place::pair_in_place(steps, plan.block, kernel).await,
         _ if !topology.is_two_level() || reduction.ordered => {
-            over_links(steps, &topology.all, reduction).await
+            over_links(steps, plan, &topology.all, kernel).await
         }
-        Some(half) => widened(steps, half).await,
-        None => two_level(steps, reduction).await,
+        _ => {
+            let Some(mut widened) = Widened::new(steps, reduction)? else {
+                return two_level(steps, plan, reduction).await;
+            };
+            let reduction = widened.reduction;
+            for range in Widened::blocks(steps.output.len()) {
+                let wide = widened.load(steps, range.clone());
+                let plan = select::allreduce(topology, wide.len(), &reduction);
+                steps.follow(plan, wide.len());
+                two_level(&mut steps.over(None, wide), plan, &reduction).await?;
+                widened.store(steps, range);
+            }
+            widened.end(steps);
+            Ok(())
+        }
     }
 }
 
-pub(crate) async fn barrier(steps: &mut Steps<'_>) -> Flow {
-    let kernel = kernel(Scalar::U8, Op::Or).expect("bytes have a bitwise or");
-    allreduce(&mut steps.over(None, &mut []), &Reduction { kernel, ordered: false, half: None })
-        .await
-}
-
-async fn over_links(steps: &mut Steps<'_>, team: &RankSet, reduction: &Reduction<'_>) -> Flow {
-    let (topology, bytes, kernel) = (steps.topology, steps.output.len(), reduction.kernel);
-    let owners = match select::allreduce(topology, team.size(), bytes, reduction) {
-        Algorithm::OneShot => return one_shot::one_shot(steps, team, kernel).await,
-        Algorithm::Doubling => return butterfly::butterfly(steps, team, kernel, false).await,
-        Algorithm::Halving => return butterfly::butterfly(steps, team, kernel, true).await,
-        Algorithm::ReduceBroadcast => 1,
-        Algorithm::ReduceScatterAllgather => select::owners(topology, team.size(), bytes),
-    };
-    steps.engine.algorithm =
-        if owners == 1 { "reduce-broadcast" } else { "reduce-scatter-allgather" };
-    let piece = select::piece(topology, team.size());
-    let level = Level { team: Some(team), owners, lag: select::lag(topology, piece * team.size()) };
-    reduce_scatter_allgather(steps, &[level], piece * owners, kernel).await
+async fn over_links(steps: &mut Steps<'_>, plan: Plan, team: &RankSet, kernel: &dyn Kernel) -> Flow {
+    match plan.scheme {
+        Scheme::OneShot => one_shot::one_shot(steps, team, kernel).await,
+        Scheme::Doubling => butterfly::butterfly(steps, team, kernel, false).await,
+        Scheme::Halving => butterfly::butterfly(steps, team, kernel, true).await,
+        _ => {
+            let level = Level { team: Some(team), owners: plan.fan, lag: plan.depth - 1 };
+            reduce_scatter_allgather(steps, &[level], plan.block * plan.fan, kernel).await
+        }
+    }
 }
 
 /// Within each host, between hosts, and within each host again.
-async fn two_level(steps: &mut Steps<'_>, reduction: &Reduction<'_>) -> Flow {
-    let (topology, kernel) = (steps.topology, reduction.kernel);
-    if select::pipelines_two_levels(topology, steps.output.len()) {
-        let (hosts, leaders) = (topology.hosts.len(), topology.leaders);
-        // Each leader's share of a block, of which it holds one from every rank of its host.
-        let share = (select::piece(topology, hosts) * hosts)
-            .min(2 * select::piece(topology, topology.largest_host));
-        let within = Level { team: Some(&topology.host), owners: leaders, lag: 1 };
-        let across = Level {
-            team: topology.across.as_ref(),
-            owners: hosts,
-            lag: select::lag(topology, 2 * share),
-        };
-        steps.engine.algorithm = "two-level pipeline";
-        return reduce_scatter_allgather(steps, &[within, across], share * leaders, kernel).await;
+async fn two_level(steps: &mut Steps<'_>, plan: Plan, reduction: &Reduction<'_>) -> Flow {
+    let (topology, kernel, bytes) = (steps.topology, reduction.kernel, steps.output.len());
+    if plan.scheme == Scheme::Chain {
+        let within = Level { team: Some(&topology.host), owners: plan.fan, lag: 1 };
+        let (team, hosts) = (topology.across.as_ref(), topology.hosts.len());
+        let across = Level { team, owners: hosts, lag: plan.depth - 1 };
+        return reduce_scatter_allgather(steps, &[within, across], plan.block * plan.fan, kernel).await;
     }
-    slots::one_shot(steps, kernel, 1).await?;
+    let within = steps.follow(select::slots(topology), bytes);
+    slots::one_shot(steps, within.block, kernel, 1).await?;
     steps.input = None;
     if let Some(leaders) = topology.across.as_ref().filter(|_| topology.host.me == 0) {
-        over_links(steps, leaders, reduction).await?;
+        steps.follow(plan, bytes);
+        over_links(steps, plan, leaders, kernel).await?;
     }
-    in_slots(steps, 0).await?;
-    steps.engine.algorithm = "two-level";
-    Ok(())
+    steps.follow(within, bytes);
+    broadcast::in_slots(steps, within.block, 0).await
 }
 
-/// Half floats cross between hosts as f32 partial results, and are rounded once.
-async fn widened(steps: &mut Steps<'_>, (half, op): (Scalar, Op)) -> Flow {
-    let kernel = kernel(Scalar::F32, op).expect("f32 has every operation that half floats have");
-    let (mut wide, all) = (std::mem::take(&mut steps.engine.wide), 0..steps.output.len());
-    for index in 0..blocks(all.len(), 2 * select::WIDENED) {
-        let range = block(&all, 2 * select::WIDENED, index);
-        wide.resize(range.len() / 2, 0.0);
-        if !range.is_empty() {
-            widen(half, &steps.input.unwrap_or(steps.output)[range.clone()], &mut wide);
-        }
-        two_level(
-            &mut steps.over(None, cast_slice_mut(&mut wide)),
-            &Reduction { kernel, ordered: false, half: None },
-        )
-        .await?;
-        if !range.is_empty() {
-            narrow(half, &wide, &mut steps.output[range]);
-        }
-    }
-    steps.engine.wide = wide;
-    Ok(())
-}
-
-/// Reduces long slices where they lie, and short ones packed together in `pack`.
-pub(crate) async fn allreduce_many<T: Data>(
+/// Reduces buffers of `plan.fan` bytes or more where they lie, and shorter ones packed together.
+pub(crate) async fn many(
     steps: &mut Steps<'_>,
-    slices: &mut [&mut [T]],
+    plan: Plan,
+    buffers: &mut [(usize, &mut [u8])],
     pack: &mut Scratch,
     reduction: &Reduction<'_>,
 ) -> Flow {
-    let unpacked = select::unpacked(steps.topology);
-    let is_short = |slice: &[T]| size_of_val(slice) < unpacked;
-    pack.reserve(select::PACK + unpacked);
+    let is_short = |buffer: &[u8]| buffer.len() < plan.fan;
+    steps.afford(pack.reserve(plan.block + plan.fan))?;
     let (mut first, mut filled) = (0, 0);
-    for next in 0..=slices.len() {
-        if filled >= select::PACK || next == slices.len() {
-            allreduce(&mut steps.over(None, &mut pack.bytes()[..filled]), reduction).await?;
+    for next in 0..=buffers.len() {
+        if filled >= plan.block || next == buffers.len() {
+            super::allreduce(&mut steps.over(None, &mut pack.bytes()[..filled]), reduction).await?;
             let mut reduced = &*pack.bytes();
-            for slice in slices[first..next].iter_mut().filter(|slice| is_short(slice)) {
-                let (part, rest) = reduced.split_at(size_of_val(*slice));
-                copy(Received::new(slice).bytes(), part);
+            for (_, buffer) in buffers[first..next].iter_mut().filter(|(_, it)| is_short(it)) {
+                let (part, rest) = reduced.split_at(buffer.len());
+                copy(buffer, part);
                 reduced = rest;
             }
             (first, filled) = (next, 0);
         }
-        match slices.get_mut(next) {
-            Some(slice) if is_short(slice) => {
-                copy(&mut pack.bytes()[filled..][..size_of_val(*slice)], cast_slice(slice));
-                filled += size_of_val(*slice);
+        match buffers.get_mut(next) {
+            Some((_, buffer)) if is_short(buffer) => {
+                copy(&mut pack.bytes()[filled..][..buffer.len()], buffer);
+                filled += buffer.len();
             }
-            Some(slice) => {
-                allreduce(&mut steps.over(None, Received::new(slice).bytes()), reduction).await?
-            }
+            Some((_, buffer)) => super::allreduce(&mut steps.over(None, buffer), reduction).await?,
             None => {}
         }
     }

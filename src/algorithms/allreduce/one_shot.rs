@@ -2,18 +2,14 @@
 //!
 //! For short buffers in small teams. One step, and (n - 1) b bytes from each rank.
 
-use crate::{
-    progress::{Buffer::*, Flow, RankSet, Steps},
-    reduce::Kernel,
-};
+use super::{Buffer::*, Flow, Kernel, RankSet, Steps};
 
 pub(super) async fn one_shot(steps: &mut Steps<'_>, team: &RankSet, kernel: &dyn Kernel) -> Flow {
     let length = steps.output.len();
     let slot = |position: usize| {
         (position - usize::from(position > team.me)) * length.next_multiple_of(64)
     };
-    steps.engine.algorithm = "one-shot";
-    steps.engine.scratch.reserve(slot(team.size()));
+    steps.reserve(slot(team.size()))?;
     for (position, peer) in team.others() {
         steps.send(peer, Input, 0..length);
         steps.recv(peer, Scratch, slot(position)..slot(position) + length);

@@ -3,35 +3,27 @@
 //!
 //! A cache line so carries data each time it crosses between the cores, and each stage is one pass.
 
-use super::super::{
-    select,
-    shapes::{block, blocks, slice_size, whole},
-};
-use crate::{
-    progress::{Flow, Steps},
-    reduce::Kernel,
-};
+use super::{Flow, Kernel, Steps, shapes::{block, blocks, slice_size, whole}};
 use allhands_transports::copy;
 use multiversion::multiversion;
 
-pub(super) async fn pair_in_place(steps: &mut Steps<'_>, kernel: &dyn Kernel) -> Flow {
+pub(super) async fn pair_in_place(steps: &mut Steps<'_>, size: usize, kernel: &dyn Kernel) -> Flow {
     let (all, me, width) = (0..steps.output.len(), steps.topology.host.me, kernel.width());
     let half =
-        slice_size(whole(select::pair_block(steps.topology).min(all.len()), width), 2, width);
+        slice_size(whole(size.min(all.len()), width), 2, width);
     let count = blocks(all.len(), 2 * half);
     let part = |index: usize, owner: usize| block(&all, half, 2 * index + owner);
-    steps.engine.algorithm = "pair in place";
     for round in 0..count + 2 {
         let Some(slots) = &mut steps.engine.slots else { break };
         if let Some(mine) = round.checked_sub(1).map(|index| part(index, me)) {
             let (own, theirs) =
-                (steps.input.map(|all| &all[mine.clone()]), slots.borrow(mine.len()));
+                (steps.input.as_ref().map(|all| &all[mine.clone()]), slots.borrow(mine.len()));
             answer(kernel, &mut steps.output[mine], (me, own), theirs);
         }
         let done = round.checked_sub(2).map_or(0..0, |index| part(index, 1 - me));
         let fresh = part(round, 1 - me);
-        let (earlier, later) = steps.output.split_at_mut(fresh.start);
-        let fresh = steps.input.map_or(&later[..fresh.len()], |input| &input[fresh]);
+        let (earlier, later) = steps.output[all.clone()].split_at_mut(fresh.start);
+        let fresh = steps.input.as_ref().map_or(&later[..fresh.len()], |input| &input[fresh]);
         refill(&mut earlier[done], slots.lend(half), fresh);
         if round <= count && steps.post(2 * half)? {
             steps.meet().await?;

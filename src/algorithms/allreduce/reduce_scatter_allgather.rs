@@ -8,11 +8,7 @@
 //! The stages of different blocks overlap. At each tick a stage takes the block that the stage
 //! before it had `lag` ticks ago, so that many blocks are in flight on a network with latency.
 
-use super::super::shapes::{block, blocks, slice_size, whole};
-use crate::{
-    progress::{Buffer::*, Flow, RankSet, Steps},
-    reduce::Kernel,
-};
+use super::{Buffer::{self, *}, Flow, Kernel, RankSet, Steps, shapes::{block, blocks, slice_size, whole}};
 use std::ops::Range;
 
 pub(super) struct Level<'a> {
@@ -32,7 +28,7 @@ struct Cut<'a> {
     /// Where the others' parts of this rank's slice land in the scratch, and how far apart.
     landing: usize,
     stride: usize,
-    source: crate::progress::Buffer,
+    source: Buffer,
 }
 
 impl Cut<'_> {
@@ -102,7 +98,7 @@ pub(super) async fn reduce_scatter_allgather(
         let owning = level.team.filter(|team| team.me < level.owners);
         end += owning.map_or(0, |team| (lag(at) + 1) * (team.size() - 1) * areas[at].1);
     }
-    steps.engine.scratch.reserve(end);
+    steps.reserve(end)?;
     let cut = |level: usize, index: usize| {
         let mut range = block(&all, size, index);
         if level == 1 {

@@ -1,8 +1,8 @@
 //! Ranks that disagree about the call.
 
-use crate::harness::{Member, assert_says, assert_verdict, failure, processes};
+use crate::harness::{FOUR, Member, assert_says, assert_verdict, failure, processes};
 use crate::support::meet;
-use allhands::{ErrorKind::Mismatch, Op, Result};
+use allhands::{ErrorKind::Mismatch, Op, Result, internal::{Algorithm, Tuning}, testing::Ranks};
 
 const ODD: usize = 2;
 
@@ -108,4 +108,59 @@ fn a_tie_blames_everyone() {
         let result = call!(group.allreduce(&mut vec![0u8; 1 + rank.rank() / 2], Op::Sum));
         assert_verdict(result, Mismatch, &[0, 1, 2, 3]);
     });
+}
+
+/// A rank with its own tuning stands for a build with other thresholds.
+#[test]
+fn a_rank_that_chooses_another_algorithm_or_block_is_refused() {
+    let usual = Tuning {
+        algorithm: Some(Algorithm::ReduceScatterAllgather),
+        block: Some(4096),
+        ..Tuning::default()
+    };
+    let others = [
+        Tuning { block: Some(8192), ..usual },
+        Tuning { algorithm: Some(Algorithm::Doubling), ..usual },
+    ];
+    for (placement, odd) in FOUR.into_iter().flat_map(|it| others.map(|odd| (it, odd))) {
+        Ranks::new(4).threads(move |rank| {
+            let tuning = if rank.rank() == ODD { odd } else { usual };
+            let builder = placement.builder(&rank, tuning);
+            let mut group = Member::built(builder, &rank);
+            meet(&rank, "formed");
+            let mut values = Vec::from_iter((0..50_000).map(|index| index as f32));
+            let error = assert_verdict(call!(group.allreduce(&mut values, Op::Sum)), Mismatch, &[ODD]);
+            assert_says(&error, &["with blocks that hash to", "the same build"]);
+        });
+    }
+}
+
+#[test]
+fn a_later_phase_that_differs_is_refused_too() {
+    Ranks::new(3).threads(|rank| {
+        // The first phase names only the packing, and the blocks show in the second.
+        let block = Some(if rank.rank() == ODD { 8192 } else { 4096 });
+        let tuning = Tuning { block, ..Tuning::default() };
+        let mut group = Member::built(rank.builder().tuning(tuning), &rank);
+        meet(&rank, "formed");
+        let mut values = Vec::from_iter(0..50_000);
+        let error = failure(call!(group.allreduce_many(&mut [&mut values[..]], Op::Sum)));
+        assert!(error.kind() == Mismatch && error.culprits().contains(&ODD), "{error}");
+    });
+}
+
+#[test]
+fn calls_that_cross_differ_by_their_labels_if_those_are_checked() {
+    for checked in [true, false] {
+        Ranks::new(3).threads(move |rank| {
+            let mut group = Member::built(rank.builder().check_labels(checked), &rank);
+            meet(&rank, "formed");
+            let label = if rank.rank() == ODD { "bytes" } else { "requests" };
+            let result = call!(group.label(label).allreduce_one(1_u64, Op::Sum));
+            match checked {
+                true => assert_says(&assert_verdict(result, Mismatch, &[ODD]), &["a label"]),
+                false => assert_eq!(result.unwrap(), 3),
+            }
+        });
+    }
 }

@@ -83,16 +83,42 @@ impl Walk<'_> {
     /// Each form of reduction once, and so each operation about once.
     pub fn reductions<T: Sample>(&mut self) {
         let first = self.rng.usize(..T::OPS.len());
-        for form in 0..7 {
+        for form in 0..9 {
             self.reduction::<T>(form, T::OPS[(first + form) % T::OPS.len()]);
         }
+        for inclusive in [true, false] {
+            let op = T::OPS[self.rng.usize(..T::OPS.len())];
+            self.prefix::<T>(inclusive, if op == Op::Mean { Op::Sum } else { op });
+        }
+    }
+
+    fn prefix<T: Sample>(&mut self, inclusive: bool, op: Op) {
+        let (length, (rank, size)) = (self.length(), self.group.place());
+        let inputs = Problem::<T>::new(&mut self.rng, size, length, op, self.rough).inputs;
+        let (group, mut got) = (&mut *self.group, inputs[rank].clone());
+        let result = match inclusive {
+            true => call!(group.scan(&mut got, op)),
+            false => call!(group.exscan(&mut got, op)),
+        };
+        let (element, how) = (type_name::<T>(), ask!(group.describe_last()));
+        let what = format!("a scan ({op}, inclusive: {inclusive}) of {length} {element} by {how}");
+        result.expect(&what);
+        let mut operands = &inputs[..rank + usize::from(inclusive)];
+        if operands.is_empty() {
+            // An identity changes no value.
+            operands = &inputs[..1];
+            got.iter_mut().zip(&inputs[0]).for_each(|(it, &own)| *it = T::fold(op, &[*it, own]));
+        }
+        let column = |index: usize| Vec::from_iter(operands.iter().map(|input| input[index]));
+        let expected = Vec::from_iter((0..length).map(|index| T::fold(op, &column(index))));
+        assert_same(&bits(&got), &bits(&expected), &what);
     }
 
     fn reduction<T: Sample>(&mut self, form: usize, op: Op) {
         let (rank, size) = self.group.place();
         let length = match form {
             2 => 1,
-            5 => self.length().div_ceil(size) * size,
+            5 | 6 => self.length().div_ceil(size) * size,
             _ => self.length(),
         };
         let (group, rng) = (&mut *self.group, &mut self.rng);
@@ -125,6 +151,21 @@ impl Walk<'_> {
                 got.truncate(expected.len());
                 ("reduce_scatter", call!(group.reduce_scatter(input, &mut got, op)))
             }
+            6 => {
+                let (result, each) = (call!(group.reduce_scatter_in_place(&mut got, op)), length / size);
+                let mine = got.splice(rank * each..(rank + 1) * each, share(input, &vec![each; size], rank).to_vec());
+                let mine = Vec::from_iter(mine);
+                assert_same(&bits(&got), &bits(input), "the other parts");
+                (got, expected) = (mine, share(expected, &vec![each; size], rank));
+                ("reduce_scatter_in_place", result)
+            }
+            7 => {
+                let counts = uneven_counts(rng, size, length);
+                expected = share(expected, &counts, rank);
+                got.truncate(expected.len());
+                let parts = apart(input, &counts);
+                ("reduce_scatter_list", call!(group.reduce_scatter_list(&slices(&parts), &mut got, op)))
+            }
             _ => {
                 let counts = uneven_counts(rng, size, length);
                 expected = share(expected, &counts, rank);
@@ -147,6 +188,13 @@ impl Walk<'_> {
         let mut got = all[rank * length..][..length].to_vec();
         call!(group.allreduce_with(&mut got, Affine::then)).unwrap();
         assert_same(&got, &expected, &format!("allreduce_with of {length}"));
+
+        let (input, root, each) = (&all[rank * length..][..length], rng.usize(..size), length / size);
+        got.copy_from_slice(input);
+        call!(group.reduce_with(&mut got, Affine::then, root)).unwrap();
+        assert_same(&got, if rank == root { &expected } else { input }, "reduce_with");
+        call!(group.reduce_scatter_with(&input[..each * size], &mut got[..each], Affine::then)).unwrap();
+        assert_same(&got[..each], &expected[rank * each..][..each], "reduce_scatter_with");
     }
 
     fn moves<T: Data + Copy + PartialEq + Debug>(&mut self, draw: fn(&mut Rng) -> T) {
@@ -170,7 +218,23 @@ impl Walk<'_> {
         assert!(call!(group.allgather_values(&all[rank])).unwrap() == all, "allgather_values");
         let given = (rank == root).then_some(&all[root]);
         assert!(call!(group.broadcast_value(given, root)).unwrap() == all[root], "broadcast_value");
+
+        let texts = Vec::from_iter(all.iter().enumerate().map(|(rank, it)| format!("{rank}{}", it.0)));
+        let (join, joined) = (|a: String, b: String| a + &b, texts.concat());
+        let at_root = call!(group.reduce_values(texts[rank].clone(), join, root)).unwrap();
+        assert!(at_root.as_ref() == (rank == root).then_some(&joined), "reduce_values");
+        let everywhere = call!(group.allreduce_values(texts[rank].clone(), join)).unwrap();
+        assert!(everywhere == joined, "allreduce_values");
     }
+}
+
+/// Each rank's part of `whole`, in a buffer of its own.
+fn apart<T: Copy>(whole: &[T], counts: &[usize]) -> Vec<Vec<T>> {
+    (0..counts.len()).map(|rank| share(whole, counts, rank).to_vec()).collect()
+}
+
+fn slices<T>(parts: &[Vec<T>]) -> Vec<&[T]> {
+    parts.iter().map(Vec::as_slice).collect()
 }
 
 /// The calls that only move data, all of them about the parts of one `whole`.
@@ -188,6 +252,13 @@ macro_rules! check {
         let group = &mut *$self.group;
         let result = call!(group.$($call)+);
         $self.judge(result.map(|()| $output), $expected, stringify!($($call)+));
+    }};
+    ($self:ident, $expected:expr, list $counts:expr, $outputs:ident: $($call:tt)+) => {{
+        let mut parts = Vec::from_iter($counts.iter().map(|&count| vec![$self.junk; count]));
+        let mut $outputs = Vec::from_iter(parts.iter_mut().map(Vec::as_mut_slice));
+        let group = &mut *$self.group;
+        let result = call!(group.$($call)+);
+        $self.judge(result.map(|()| parts.concat()), $expected, stringify!($($call)+));
     }};
     ($self:ident, $expected:expr, parts $counts:expr; $($call:tt)+) => {{
         let group = &mut *$self.group;
@@ -231,6 +302,15 @@ impl<T: Data + Copy + PartialEq + Debug> Moves<'_, T> {
         check!(self, at_root, gather(mine, root));
         check!(self, at_root, into all: gather_into(mine, &mut all, root));
         check!(self, mine, into part: scatter(at_root, &mut part, root));
+        let at_root_counts = if rank == root { counts } else { &[] };
+        let parts = apart(at_root, at_root_counts);
+        check!(self, at_root, list at_root_counts, all: gather_list(mine, &mut all, root));
+        check!(self, mine, into part: scatter_list(&slices(&parts), &mut part, root));
+        let mut all = vec![self.junk; whole.len()];
+        all[rank * mine.len()..][..mine.len()].copy_from_slice(mine);
+        let group = &mut *self.group;
+        let result = call!(group.allgather_in_place(&mut all));
+        self.judge(result.map(|()| all), whole, "allgather_in_place");
         if let Some(&first) = mine.first() {
             let firsts: Vec<T> = whole.iter().copied().step_by(mine.len()).collect();
             check!(self, &firsts, allgather_one(first));
@@ -252,6 +332,7 @@ impl<T: Data + Copy + PartialEq + Debug> Moves<'_, T> {
         let counts_at_root = (self.group.place().0 == root).then_some(counts);
         check!(self, whole, parts Some(counts); allgatherv(mine));
         check!(self, whole, into all: allgatherv_into(mine, &mut all, counts));
+        check!(self, whole, list counts, all: allgather_list(mine, &mut all));
         check!(self, at_root, parts counts_at_root; gatherv(mine, root));
         check!(self, at_root, into all: gatherv_into(mine, &mut all, counts, root));
         check!(self, mine, into part: scatterv(at_root, &mut part, counts, root));
@@ -264,6 +345,8 @@ impl<T: Data + Copy + PartialEq + Debug> Moves<'_, T> {
         let incoming: Vec<usize> = counts.iter().map(|from| from[rank]).collect();
         check!(self, &expected, parts Some(&incoming); alltoallv(&row, out));
         check!(self, &expected, into got: alltoallv_into(&row, out, &mut got, &incoming));
+        let parts = apart(&row, out);
+        check!(self, &expected, list incoming, got: alltoall_list(&slices(&parts), &mut got));
     }
 
     /// What a rank sends in an alltoall: the whole, turned so that no two ranks send the same.

@@ -2,8 +2,10 @@
 
 mod arguments;
 mod calls;
+mod memory;
 mod numbers;
 mod oracle;
+mod untyped;
 
 use crate::harness::{APIS, MIXED, Member, Placement};
 use allhands::{
@@ -21,6 +23,7 @@ struct Case {
     placement: Placement,
     algorithm: Option<Algorithm>,
     block: Option<usize>,
+    cores: Option<usize>,
     reproducible: bool,
     seed: u64,
 }
@@ -38,6 +41,7 @@ impl Case {
                         placement,
                         algorithm,
                         block,
+                        cores: None,
                         reproducible,
                         seed: rng.u64(..),
                     });
@@ -52,7 +56,7 @@ impl Case {
         println!("{api:?} {self:?}");
         Ranks::new(self.placement.size()).threads(move |rank| {
             let tuning =
-                Tuning { algorithm: self.algorithm, block: self.block, ..Tuning::default() };
+                Tuning { algorithm: self.algorithm, block: self.block, cores: self.cores, host: None };
             let builder = self.placement.builder(&rank, tuning).reproducible(self.reproducible);
             let (group, rng) = (&mut Member::new(api, builder, &rank), Rng::with_seed(self.seed));
             body(&mut Walk { group, rng, longest, rough: self.reproducible })
@@ -90,6 +94,20 @@ fn every_call_type_and_algorithm_matches_the_oracle_over_shared_memory() {
 #[test]
 fn every_call_type_and_algorithm_matches_the_oracle_across_hosts() {
     every_call_is_right(MIXED);
+}
+
+#[test]
+fn every_call_matches_the_oracle_whether_or_not_the_ranks_have_a_core_each() {
+    let placements = [Placement::Shared(3), Placement::Shared(5), Placement::Tcp(3), MIXED[0]];
+    for case in Case::all(placements, false).into_iter().filter(|case| case.algorithm.is_none()) {
+        for cores in [1, 64] {
+            let longest = if case.block.is_some() { 600 } else { 40_000 };
+            Case { cores: Some(cores), ..case }.run(longest, |walk| {
+                walk.reductions::<f32>();
+                walk.others();
+            });
+        }
+    }
 }
 
 #[test]

@@ -166,3 +166,43 @@ fn parts_longer_than_the_caches_arrive_whole() {
         assert!(output[..length].iter().copied().eq(part(1, rank)));
     });
 }
+
+#[test]
+fn a_nan_that_meets_no_other_operand_is_the_usual_one() {
+    macro_rules! check {
+        ($group:ident: $($type:ty),*) => {$(
+            let (odd, usual) = (-<$type>::NAN, <$type>::NAN.to_bits());
+            let (rank, size) = $group.place();
+            let mut results = [[odd]; 6];
+            let [all, into, reduced, scattered, scanned, before] = &mut results;
+            call!($group.allreduce(all, Op::Sum)).unwrap();
+            call!($group.allreduce_into(&[odd], into, Op::Max)).unwrap();
+            call!($group.reduce(reduced, Op::Mean, 0)).unwrap();
+            call!($group.reduce_scatter(&vec![odd; size], scattered, Op::Min)).unwrap();
+            call!($group.scan(scanned, Op::Sum)).unwrap();
+            call!($group.exscan(before, Op::Sum)).unwrap();
+            let mut expected = [usual; 6];
+            if rank == 0 { expected[5] = 0 } else { expected[2] = odd.to_bits() }
+            assert_eq!(results.map(|[it]| it.to_bits()), expected, stringify!($type));
+        )*};
+    }
+    on_each([Placement::Shared(1), Placement::Shared(2)], |group, _| {
+        check!(group: f32, f64, f16, bf16);
+    });
+}
+
+#[test]
+fn an_exclusive_scan_gives_rank_0_the_identity() {
+    macro_rules! check {
+        ($group:ident: $($op:ident $identity:expr),*) => {$(
+            let mut values = [Default::default(); 3];
+            call!($group.exscan(&mut values, Op::$op)).unwrap();
+            assert!($group.place().0 > 0 || values == [$identity; 3], stringify!($op $identity));
+        )*};
+    }
+    on_each([Placement::Shared(2)], |group, _| {
+        check!(group: Sum 0_u8, Product 1_i64, Max i16::MIN, Min u32::MAX, And -1_i32, Xor 0_usize);
+        check!(group: Product 1.0_f32, Max f64::NEG_INFINITY, Min bf16::INFINITY, Product f16::ONE);
+        check!(group: And true, Min true, Or false, Max false);
+    });
+}

@@ -1,0 +1,55 @@
+//! Half floats pass between ranks as f32 partial results, and are rounded once.
+
+use super::{
+    Flow, Reduction, Scratch, Steps,
+    shapes::{block, blocks},
+    source,
+};
+use crate::reduce::{Scalar, narrow, widen};
+use bytemuck::cast_slice_mut;
+use std::ops::Range;
+
+/// The bytes of half floats that are widened at a time. Each such block is a phase with its length
+/// in its head.
+const BLOCK: usize = 2 << 20;
+
+/// Lends out the input as f32, block by block, and rounds what it is changed to into the output.
+pub(super) struct Widened {
+    half: Scalar,
+    wide: Scratch,
+    pub reduction: Reduction<'static>,
+}
+
+impl Widened {
+    /// `None` unless the reduction is of half floats.
+    pub fn new(steps: &mut Steps<'_>, reduction: &Reduction<'_>) -> Flow<Option<Self>> {
+        let Some((half, reduction)) = reduction.widened() else { return Ok(None) };
+        let mut wide = std::mem::take(&mut steps.engine.spare);
+        steps.afford(wide.reserve(2 * steps.output.len().min(BLOCK)))?;
+        Ok(Some(Self { half, wide, reduction }))
+    }
+
+    pub fn blocks(length: usize) -> impl Iterator<Item = Range<usize>> {
+        (0..blocks(length, BLOCK)).map(move |index| block(&(0..length), BLOCK, index))
+    }
+
+    pub fn load(&mut self, steps: &Steps<'_>, range: Range<usize>) -> &mut [u8] {
+        let wide = &mut self.wide.bytes()[..2 * range.len()];
+        // An empty buffer need not be aligned.
+        if !range.is_empty() {
+            widen(self.half, source(&steps.input, &steps.output, range), cast_slice_mut(wide));
+        }
+        wide
+    }
+
+    pub fn store(&mut self, steps: &mut Steps<'_>, range: Range<usize>) {
+        let wide = cast_slice_mut(&mut self.wide.bytes()[..2 * range.len()]);
+        if !range.is_empty() {
+            narrow(self.half, wide, &mut steps.output[range]);
+        }
+    }
+
+    pub fn end(self, steps: &mut Steps<'_>) {
+        steps.engine.spare = self.wide;
+    }
+}

@@ -1,0 +1,165 @@
+//! Values as MessagePack, which describes itself, so that untagged enums, flattened fields and JSON
+//! values all work.
+
+use crate::types::NoMemory;
+use rmp_serde::encode::Error;
+use serde::{Serialize, Serializer, de::DeserializeOwned, ser};
+use std::io;
+
+pub(super) enum Refusal {
+    Memory(NoMemory),
+    Value(Error),
+}
+
+pub(super) fn encode(value: &impl Serialize) -> Result<Vec<u8>, Refusal> {
+    value.serialize(Check::Outside).map_err(Refusal::Value)?;
+    let mut sink = Sink { bytes: Vec::new(), lack: None };
+    match (rmp_serde::encode::write_named(&mut sink, value), sink.lack) {
+        (Ok(()), _) => Ok(sink.bytes),
+        (_, Some(lack)) => Err(Refusal::Memory(lack)),
+        (Err(error), None) => Err(Refusal::Value(error)),
+    }
+}
+
+/// An error is what this rank and `from` did.
+pub(super) fn decode<V: DeserializeOwned>(bytes: &[u8], from: usize) -> Result<V, String> {
+    rmp_serde::from_slice(bytes).map_err(|error| {
+        let name = std::any::type_name::<V>();
+        format!("disagree on a type: the value of rank {from} does not read as {name} ({error})")
+    })
+}
+
+/// A vector whose growth may fail.
+struct Sink {
+    bytes: Vec<u8>,
+    lack: Option<NoMemory>,
+}
+
+impl io::Write for Sink {
+    #[inline]
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.write_all(bytes).map(|()| bytes.len())
+    }
+
+    #[inline]
+    fn write_all(&mut self, bytes: &[u8]) -> io::Result<()> {
+        if self.bytes.try_reserve(bytes.len()).is_err() {
+            self.lack = Some(NoMemory(self.bytes.len().max(bytes.len()) as u64));
+            return Err(io::ErrorKind::OutOfMemory.into());
+        }
+        self.bytes.extend_from_slice(bytes);
+        Ok(())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+/// Walks a value and writes nothing. MessagePack has one nil for `None` and `()`, and no mark for
+/// `Some`, so a `Some` around a nil would come back as `None`.
+#[derive(Clone, Copy)]
+enum Check {
+    Outside,
+    InSome,
+}
+
+type Outcome<T = ()> = Result<T, Error>;
+
+macro_rules! accept {
+    ($($method:ident($($type:ty),*)),*) => {$(
+        #[inline]
+        fn $method(self, $(_: $type),*) -> Outcome { Ok(()) }
+    )*};
+}
+
+macro_rules! enter {
+    ($($method:ident($($type:ty),*) -> $state:ident),*) => {$(
+        type $state = Self;
+        fn $method(self, $(_: $type),*) -> Outcome<Self> { Ok(Self::Outside) }
+    )*};
+}
+
+impl Serializer for Check {
+    type Ok = ();
+    type Error = Error;
+
+    accept!(
+        serialize_bool(bool), serialize_char(char), serialize_str(&str), serialize_bytes(&[u8]),
+        serialize_i8(i8), serialize_i16(i16), serialize_i32(i32), serialize_i64(i64),
+        serialize_u8(u8), serialize_u16(u16), serialize_u32(u32), serialize_u64(u64),
+        serialize_i128(i128), serialize_u128(u128), serialize_f32(f32), serialize_f64(f64),
+        serialize_unit_struct(&'static str), serialize_unit_variant(&'static str, u32, &'static str)
+    );
+
+    enter!(
+        serialize_seq(Option<usize>) -> SerializeSeq,
+        serialize_tuple(usize) -> SerializeTuple,
+        serialize_tuple_struct(&'static str, usize) -> SerializeTupleStruct,
+        serialize_tuple_variant(&'static str, u32, &'static str, usize) -> SerializeTupleVariant,
+        serialize_map(Option<usize>) -> SerializeMap,
+        serialize_struct(&'static str, usize) -> SerializeStruct,
+        serialize_struct_variant(&'static str, u32, &'static str, usize) -> SerializeStructVariant
+    );
+
+    fn serialize_unit(self) -> Outcome {
+        match self {
+            Self::Outside => Ok(()),
+            Self::InSome => Err(ser::Error::custom(
+                "it holds a `Some` around `None`, `()` or a null, which would arrive as `None`; \
+                 use an enum of your own there",
+            )),
+        }
+    }
+
+    fn serialize_none(self) -> Outcome {
+        self.serialize_unit()
+    }
+
+    fn serialize_some<T: Serialize + ?Sized>(self, value: &T) -> Outcome {
+        value.serialize(Self::InSome)
+    }
+
+    fn serialize_newtype_struct<T: Serialize + ?Sized>(self, _: &'static str, value: &T) -> Outcome {
+        value.serialize(self)
+    }
+
+    fn serialize_newtype_variant<T: Serialize + ?Sized>(
+        self,
+        _: &'static str,
+        _: u32,
+        _: &'static str,
+        value: &T,
+    ) -> Outcome {
+        value.serialize(Self::Outside)
+    }
+
+    fn is_human_readable(&self) -> bool {
+        false
+    }
+}
+
+macro_rules! members {
+    ($($state:ident: $($method:ident($($key:ty)?))+;)*) => {$(
+        impl ser::$state for Check {
+            type Ok = ();
+            type Error = Error;
+
+            $(fn $method<T: Serialize + ?Sized>(&mut self, $(_: $key,)? value: &T) -> Outcome {
+                value.serialize(Self::Outside)
+            })+
+
+            fn end(self) -> Outcome { Ok(()) }
+        }
+    )*};
+}
+
+members! {
+    SerializeSeq: serialize_element();
+    SerializeTuple: serialize_element();
+    SerializeTupleStruct: serialize_field();
+    SerializeTupleVariant: serialize_field();
+    SerializeMap: serialize_key() serialize_value();
+    SerializeStruct: serialize_field(&'static str);
+    SerializeStructVariant: serialize_field(&'static str);
+}

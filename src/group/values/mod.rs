@@ -1,0 +1,225 @@
+//! The calls that move any serde value.
+
+mod encoding;
+
+use super::{Group, Options, call::check};
+use crate::{
+    Error, ErrorKind, Result,
+    algorithms::{
+        self, broadcast,
+        merge::{self, Merger},
+    },
+    progress::{Fault, Flow, Steps},
+    topology::select,
+    types::{
+        signature::{Operation, Signature},
+        zeroed,
+    },
+};
+use bytemuck::bytes_of_mut;
+use encoding::{Refusal, decode, encode};
+use serde::{Serialize, de::DeserializeOwned};
+
+impl Group {
+    /// Gives every rank the root's `value`, of any size: a config, a vocabulary. The other ranks'
+    /// `value` is ignored, and may be `None`.
+    ///
+    /// Serde visits a `Vec` element by element. For many numbers or bytes, send their count this way
+    /// and the rest with [`broadcast`](Self::broadcast), which is many times faster.
+    ///
+    /// # Errors
+    /// Also [`ErrorKind::Mismatch`] if the root's value does not read as a `V`. A value that holds
+    /// `Some(None)` or `Some(())` is an [`ErrorKind::Argument`], since it would arrive as `None`.
+    pub fn broadcast_value<V: Serialize + DeserializeOwned>(
+        &mut self,
+        value: Option<&V>,
+        root: usize,
+    ) -> impl Future<Output = Result<V>> {
+        let (options, operation) = (self.claim_options(), Operation::BroadcastValue);
+        async move {
+            self.check_rank(operation, "root", root)?;
+            let value = value.filter(|_| self.rank() == root);
+            check(self.rank() != root || value.is_some(), operation, || {
+                "the root must give a value".into()
+            })?;
+            let mut bytes = value.map_or(Ok(Vec::new()), |value| self.encode(operation, value))?;
+            let plan = select::broadcast(&self.topology, size_of::<u64>());
+            let signature = Signature::new(operation).root(root).plan(plan);
+            let call = self.begin(options, signature, operation, bytes.len())?;
+            let flow = spread(&mut call.group.steps(None, &mut []), &mut bytes, root).await;
+            call.finish(flow).await?;
+            self.decode(operation, &bytes, root)
+        }
+    }
+
+    /// Gives every rank's `value`, in rank order, whatever their sizes.
+    ///
+    /// # Errors
+    /// As [`broadcast_value`](Self::broadcast_value).
+    pub fn allgather_values<V: Serialize + DeserializeOwned>(
+        &mut self,
+        value: &V,
+    ) -> impl Future<Output = Result<Vec<V>>> {
+        let (options, operation) = (self.claim_options(), Operation::AllgatherValues);
+        async move {
+            let bytes = self.encode(operation, value)?;
+            let parts = self.allgatherv_as(options, operation, &bytes).await?;
+            let decode = |(rank, bytes)| self.decode(operation, bytes, rank);
+            parts.iter().enumerate().map(decode).collect()
+        }
+    }
+
+    /// Merges every rank's `value`, whatever their sizes, and gives the result to `root` alone.
+    ///
+    /// Values merge up a tree, so a rank holds two at a time and merges log n times at most.
+    /// `merge(a, b)` always has lower ranks in `a` than in `b`. It must be associative, and need not
+    /// be commutative.
+    ///
+    /// # Errors
+    /// As [`broadcast_value`](Self::broadcast_value), and [`ErrorKind::Aborted`] if a merged value
+    /// cannot be serialised.
+    pub fn reduce_values<V: Serialize + DeserializeOwned>(
+        &mut self,
+        value: V,
+        merge: impl FnMut(V, V) -> V,
+        root: usize,
+    ) -> impl Future<Output = Result<Option<V>>> {
+        let options = self.claim_options();
+        self.merge_values(options, value, merge, Some(root))
+    }
+
+    /// Like [`reduce_values`](Self::reduce_values), and every rank gets the same result.
+    ///
+    /// ```
+    /// use std::collections::BTreeSet;
+    ///
+    /// allhands::testing::Ranks::new(3).threads(|rank| {
+    ///     let mut group = rank.connect_blocking().unwrap();
+    ///     let words = BTreeSet::from(["the".to_owned(), format!("word {}", group.rank())]);
+    ///     let all = group.allreduce_values(words, |a, b| &a | &b).unwrap();
+    ///     assert_eq!(all.len(), 4);
+    /// });
+    /// ```
+    pub fn allreduce_values<V: Serialize + DeserializeOwned>(
+        &mut self,
+        value: V,
+        merge: impl FnMut(V, V) -> V,
+    ) -> impl Future<Output = Result<V>> {
+        let options = self.claim_options();
+        let merged = self.merge_values(options, value, merge, None);
+        async { Ok(merged.await?.expect("with no root, every rank gets the value")) }
+    }
+
+    async fn merge_values<V: Serialize + DeserializeOwned>(
+        &mut self,
+        options: Options,
+        value: V,
+        merge: impl FnMut(V, V) -> V,
+        root: Option<usize>,
+    ) -> Result<Option<V>> {
+        let operation = root.map_or(Operation::AllreduceValues, |_| Operation::ReduceValues);
+        let (me, holder) = (self.rank(), root.unwrap_or(0));
+        self.check_rank(operation, "root", holder)?;
+        let bytes = Some(self.encode(operation, &value)?);
+        let length = bytes.as_ref().map_or(0, Vec::len);
+        let mut merged = Merged { me, value: Some(value), bytes, merge };
+        let signature = Signature::new(operation).plan(select::MERGE);
+        let signature = root.map_or(signature, |root| signature.root(root));
+        let call = self.begin(options, signature, operation, length)?;
+        let flow = async {
+            let mut steps = call.group.steps(None, &mut []);
+            merge::run(&mut steps, &mut merged, holder).await?;
+            if root.is_some() {
+                return Ok(merged.value.filter(|_| me == holder));
+            }
+            let mut bytes = if me == holder { merged.take_bytes()? } else { Vec::new() };
+            drop(merged);
+            steps.follow(select::broadcast(steps.topology, size_of::<u64>()), size_of::<u64>());
+            spread(&mut steps, &mut bytes, holder).await?;
+            // The holder reads it back too, so that fields which serde skips are alike everywhere.
+            decode(&bytes, holder).map(Some).map_err(|deed| mismatch(me, holder, deed))
+        }
+        .await;
+        call.finish(flow).await
+    }
+
+    fn encode(&mut self, operation: Operation, value: &impl Serialize) -> Result<Vec<u8>> {
+        encode(value).map_err(|refusal| match refusal {
+            Refusal::Memory(lack) => {
+                self.fail_with(ErrorKind::System, vec![self.rank()], lack.to_string(), operation.name())
+            }
+            Refusal::Value(why) => {
+                Error::new(ErrorKind::Argument, format!("the value cannot be serialised: {why}"))
+                    .during(operation.name())
+            }
+        })
+    }
+
+    fn decode<V: DeserializeOwned>(
+        &mut self,
+        operation: Operation,
+        bytes: &[u8],
+        from: usize,
+    ) -> Result<V> {
+        decode(bytes, from).map_err(|deed| {
+            self.fail_with(ErrorKind::Mismatch, vec![self.rank(), from], deed, operation.name())
+        })
+    }
+}
+
+/// Broadcasts the length of the root's `bytes` in the current phase, and then them.
+async fn spread(steps: &mut Steps<'_>, bytes: &mut Vec<u8>, root: usize) -> Flow {
+    let (mut length, plan) = (bytes.len() as u64, select::broadcast(steps.topology, size_of::<u64>()));
+    broadcast::run(&mut steps.over(None, bytes_of_mut(&mut length)), plan, root).await?;
+    if steps.topology.all.me != root {
+        *bytes = steps.afford(zeroed(length))?;
+    }
+    algorithms::broadcast(&mut steps.over(None, bytes), root).await
+}
+
+fn mismatch(me: usize, from: usize, deed: String) -> Fault {
+    Fault::proof(ErrorKind::Mismatch, vec![me, from], deed)
+}
+
+/// The value of a run of ranks.
+struct Merged<V, F> {
+    me: usize,
+    /// `None` only while it is being merged.
+    value: Option<V>,
+    /// Its encoding, if that has been made.
+    bytes: Option<Vec<u8>>,
+    merge: F,
+}
+
+impl<V: Serialize, F> Merged<V, F> {
+    fn take_bytes(&mut self) -> Flow<Vec<u8>> {
+        let encoded = match (self.bytes.take(), &self.value) {
+            (None, Some(value)) => encode(value),
+            (bytes, _) => Ok(bytes.unwrap_or_default()),
+        };
+        encoded.map_err(|refusal| match refusal {
+            Refusal::Memory(lack) => Fault::no_memory(self.me, lack),
+            Refusal::Value(why) => {
+                let deed = format!("cannot serialise a merged value: {why}");
+                Fault::proof(ErrorKind::Aborted, vec![self.me], deed)
+            }
+        })
+    }
+}
+
+impl<V: Serialize + DeserializeOwned, F: FnMut(V, V) -> V> Merger for Merged<V, F> {
+    fn add(&mut self, from: usize, bytes: &[u8], is_earlier: bool) -> Flow {
+        self.bytes = None;
+        let theirs = decode(bytes, from).map_err(|deed| mismatch(self.me, from, deed))?;
+        self.value = self.value.take().map(|mine| match is_earlier {
+            true => (self.merge)(theirs, mine),
+            false => (self.merge)(mine, theirs),
+        });
+        Ok(())
+    }
+
+    fn bytes(&mut self) -> Flow<&[u8]> {
+        let bytes = self.take_bytes()?;
+        Ok(self.bytes.insert(bytes))
+    }
+}
