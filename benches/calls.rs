@@ -36,7 +36,8 @@ fn compare(rank: Rank) -> Result<()> {
 
     for length in [64, 4 << 10, 64 << 10, 1 << 20] {
         let (mut arrays, mut structs) = (vec![[0.5; 2]; length], vec![Moments::zeroed(); length]);
-        let add = |a: Moments, b: Moments| Moments { sum: a.sum + b.sum, squares: a.squares + b.squares };
+        let add =
+            |a: Moments, b: Moments| Moments { sum: a.sum + b.sum, squares: a.squares + b.squares };
         let plain = median(group, 101, |group| group.allreduce(&mut arrays, Op::Sum))?;
         let custom = median(group, 101, |group| group.allreduce_with(&mut structs, add))?;
         show(format!("allreduce_with of {length} structs, beside [f64; 2]"), custom, plain);
@@ -58,7 +59,11 @@ fn compare(rank: Rank) -> Result<()> {
 }
 
 /// The seconds until both ranks have finished a call.
-fn median(group: &mut Group, rounds: usize, mut call: impl FnMut(&mut Group) -> Result<()>) -> Result<f64> {
+fn median(
+    group: &mut Group,
+    rounds: usize,
+    mut call: impl FnMut(&mut Group) -> Result<()>,
+) -> Result<f64> {
     let mut times = vec![0.0; rounds];
     for time in &mut times {
         group.barrier()?;

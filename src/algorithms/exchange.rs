@@ -2,7 +2,8 @@
 //! belongs.
 
 use super::{
-    Buffer::*, Flow, Plan, Scheme, Spans, Steps, broadcast, select,
+    Buffer::*,
+    Flow, Plan, Scheme, Spans, Steps, broadcast, select,
     shapes::{block, blocks},
 };
 use std::ops::Range;
@@ -37,13 +38,19 @@ pub(super) async fn exchange(
 
 #[inline]
 pub(crate) async fn gather(steps: &mut Steps<'_>, spans: Spans<'_>, root: usize) -> Flow {
-    let (is_root, length) = (steps.topology.all.me == root, steps.input.as_ref().map_or(0, |it| it.len()));
+    let (is_root, length) =
+        (steps.topology.all.me == root, steps.input.as_ref().map_or(0, |it| it.len()));
     exchange(steps, |to| (to == root).then_some(0..length), |from| is_root.then(|| spans.of(from)))
         .await
 }
 
 #[inline]
-pub(crate) async fn scatter(steps: &mut Steps<'_>, plan: Plan, spans: Spans<'_>, root: usize) -> Flow {
+pub(crate) async fn scatter(
+    steps: &mut Steps<'_>,
+    plan: Plan,
+    spans: Spans<'_>,
+    root: usize,
+) -> Flow {
     let (is_root, length) = (steps.topology.all.me == root, steps.output.len());
     if plan.scheme == Scheme::Tree {
         return scatter_by_broadcast(steps, spans, root).await;
@@ -84,7 +91,12 @@ pub(crate) async fn alltoall(
 }
 
 /// One partner and one piece at a time, so that what is in flight stays in the cache.
-async fn pairwise(steps: &mut Steps<'_>, piece: usize, outgoing: Spans<'_>, incoming: Spans<'_>) -> Flow {
+async fn pairwise(
+    steps: &mut Steps<'_>,
+    piece: usize,
+    outgoing: Spans<'_>,
+    incoming: Spans<'_>,
+) -> Flow {
     let (me, size) = (steps.topology.all.me, steps.topology.all.size());
     steps.spills = select::spills(steps.topology, steps.output.len());
     // In each round, the ranks of a pair add up to the round's number.

@@ -16,7 +16,8 @@ pub(crate) trait Merger {
 /// rank, and otherwise by its first.
 pub(crate) async fn run(steps: &mut Steps<'_>, merger: &mut impl Merger, root: usize) -> Flow {
     let (me, size) = (steps.topology.all.me, steps.topology.all.size());
-    let holder = |rank: usize, run: usize| if rank / run == root / run { root } else { rank / run * run };
+    let holder =
+        |rank: usize, run: usize| if rank / run == root / run { root } else { rank / run * run };
     for run in (0..size.next_power_of_two().ilog2()).map(|power| 1 << power) {
         let other = holder(me ^ run, run);
         if other >= size {

@@ -77,7 +77,8 @@ async fn doubling(steps: &mut Steps<'_>, kernel: &dyn Kernel, inclusive: bool) -
 
 /// From each rank to the next, in blocks: n - 1 steps, b bytes a rank, and a fold in rank order.
 async fn chain(steps: &mut Steps<'_>, size: usize, kernel: &dyn Kernel, inclusive: bool) -> Flow {
-    let (me, ranks, all) = (steps.topology.all.me, steps.topology.all.size(), 0..steps.output.len());
+    let (me, ranks, all) =
+        (steps.topology.all.me, steps.topology.all.size(), 0..steps.output.len());
     let total = size.min(all.len()).next_multiple_of(64);
     steps.reserve(2 * total)?;
     for range in (0..blocks(all.len(), size)).map(|index| block(&all, size, index)) {

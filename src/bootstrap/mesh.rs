@@ -26,7 +26,8 @@ impl Group {
     pub(crate) async fn wire(&mut self) -> Result<()> {
         let (watch, limit) = (self.watch().clone(), self.seat.settings.connect_timeout);
         let options = self.within(limit).claim_options();
-        let call = self.begin(options, Signature::new(Operation::Connect), Operation::Connect, 0)?;
+        let call =
+            self.begin(options, Signature::new(Operation::Connect), Operation::Connect, 0)?;
         let flow = call.group.connect_all(&watch).await;
         let outcome = call.finish(flow).await;
         match outcome {

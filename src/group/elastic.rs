@@ -76,7 +76,10 @@ impl Group {
     /// may have finished on some ranks only, so call this after regrouping, and go back to that step.
     ///
     /// A rank with no state, such as a newcomer, passes `None`. The result is `None` if all do.
-    pub fn agree_on_step(&mut self, finished: Option<u64>) -> impl Future<Output = Result<Option<u64>>> {
+    pub fn agree_on_step(
+        &mut self,
+        finished: Option<u64>,
+    ) -> impl Future<Output = Result<Option<u64>>> {
         let all = self.allreduce_one(finished.map_or([1, u64::MAX], |step| [0, step]), Op::Min);
         async { all.await.map(|[nobody, least]| (nobody == 0).then_some(least)) }
     }

@@ -1,10 +1,6 @@
 //! Each family of requests: its checks, its signature and plan, and its algorithm.
 
-use super::{
-    Group, Options,
-    call::check,
-    request::Request,
-};
+use super::{Group, Options, call::check, request::Request};
 use crate::{
     Error, ErrorKind, Op, Result,
     algorithms::{Spans, allgather, allreduce, broadcast, exchange, reduce, scan},
@@ -53,13 +49,21 @@ impl Group {
         (self.rank(), self.size())
     }
 
-    pub(super) async fn run_barrier(&mut self, options: Options, operation: Operation) -> Result<()> {
+    pub(super) async fn run_barrier(
+        &mut self,
+        options: Options,
+        operation: Operation,
+    ) -> Result<()> {
         let (signature, output) = (Signature::new(operation), Bytes::Whole(&mut [][..]));
         let reduction = Reduction::of_nothing();
         self.allreduce_signed(options, (signature, operation), None, output, &reduction).await
     }
 
-    pub(super) async fn run_allreduce(&mut self, options: Options, request: Request<'_>) -> Result<()> {
+    pub(super) async fn run_allreduce(
+        &mut self,
+        options: Options,
+        request: Request<'_>,
+    ) -> Result<()> {
         let (bytes, reduction) = (request.output.len(), request.reduction(self)?);
         if let Some(input) = &request.input {
             request.check_bytes("the output", bytes, input.len())?;
@@ -99,7 +103,8 @@ impl Group {
         let (bytes, reduction) = (request.output.len(), request.reduction(self)?);
         let plan = select::allreduce_many(&self.topology);
         let lengths = request.output.buffers().map(<[u8]>::len);
-        let signature = request.signature().length(request.length(bytes)).counts(lengths).plan(plan);
+        let signature =
+            request.signature().length(request.length(bytes)).counts(lengths).plan(plan);
         let call = self.begin(options, signature, request.operation, bytes)?;
         let mut buffers = match request.output {
             Bytes::Whole(buffer) => vec![(bytes, buffer)],
@@ -111,7 +116,11 @@ impl Group {
         call.finish(flow).await
     }
 
-    pub(super) async fn run_reduce(&mut self, options: Options, request: Request<'_>) -> Result<()> {
+    pub(super) async fn run_reduce(
+        &mut self,
+        options: Options,
+        request: Request<'_>,
+    ) -> Result<()> {
         let (operation, root, bytes) = (request.operation, request.root, request.output.len());
         self.check_rank(operation, "root", root)?;
         let reduction = request.reduction(self)?;
@@ -141,7 +150,8 @@ impl Group {
         let plan = select::reduce_scatter(&self.topology);
         let signature = division.sign(&request, &self.offsets[0]).plan(plan);
         let call = self.begin(options, signature, request.operation, bytes)?;
-        let (mut steps, [offsets, _], _) = call.group.steps_with_lists(request.input, request.output);
+        let (mut steps, [offsets, _], _) =
+            call.group.steps_with_lists(request.input, request.output);
         let flow = reduce::scatter(&mut steps, plan, &reduction, division.spans(offsets)).await;
         call.finish(flow).await
     }
@@ -157,13 +167,19 @@ impl Group {
         let call = self.begin(options, signature, operation, bytes)?;
         let (mut steps, ..) = call.group.steps_with_lists(None, request.output);
         let flow = scan::run(&mut steps, plan, &reduction, inclusive).await;
-        if let (Some((scalar, op)), false, 0) = (reduction.built_in, inclusive, steps.topology.all.me) {
+        if let (Some((scalar, op)), false, 0) =
+            (reduction.built_in, inclusive, steps.topology.all.me)
+        {
             fill_with_identity(scalar, op, &mut steps.output[0..bytes]);
         }
         call.finish(flow).await
     }
 
-    pub(super) async fn run_broadcast(&mut self, options: Options, request: Request<'_>) -> Result<()> {
+    pub(super) async fn run_broadcast(
+        &mut self,
+        options: Options,
+        request: Request<'_>,
+    ) -> Result<()> {
         let (operation, root, bytes) = (request.operation, request.root, request.output.len());
         self.check_rank(operation, "root", root)?;
         let plan = select::broadcast(&self.topology, bytes);
@@ -174,24 +190,35 @@ impl Group {
         call.finish(flow).await
     }
 
-    pub(super) async fn run_allgather(&mut self, options: Options, request: Request<'_>) -> Result<()> {
+    pub(super) async fn run_allgather(
+        &mut self,
+        options: Options,
+        request: Request<'_>,
+    ) -> Result<()> {
         let (place, bytes) = (self.place(), request.output.len());
-        let (whole, counts) = (("the output", &request.output), (request.counts, &mut self.offsets[0]));
+        let (whole, counts) =
+            (("the output", &request.output), (request.counts, &mut self.offsets[0]));
         let part = request.input.as_ref().map(|input| ("the input", input.len()));
         let division = request.divide(place, Some(whole), part, counts)?;
         let plan = select::allgather(&self.topology, bytes);
         let signature = division.sign(&request, &self.offsets[0]).plan(plan);
         let mut call = self.begin(options, signature, request.operation, bytes)?;
-        let (mut steps, [offsets, _], _) = call.group.steps_with_lists(request.input, request.output);
+        let (mut steps, [offsets, _], _) =
+            call.group.steps_with_lists(request.input, request.output);
         let flow = allgather::run(&mut steps, plan, division.spans(offsets)).await;
         if flow.is_ok() && call.finish_now() { Ok(()) } else { call.finish(flow).await }
     }
 
-    pub(super) async fn run_gather(&mut self, options: Options, request: Request<'_>) -> Result<()> {
+    pub(super) async fn run_gather(
+        &mut self,
+        options: Options,
+        request: Request<'_>,
+    ) -> Result<()> {
         let (operation, root, bytes) = (request.operation, request.root, request.input_length());
         self.check_rank(operation, "root", root)?;
         let (place, whole) = (self.place(), ("the output", &request.output));
-        let (whole, counts) = ((place.0 == root).then_some(whole), (request.counts, &mut self.offsets[0]));
+        let (whole, counts) =
+            ((place.0 == root).then_some(whole), (request.counts, &mut self.offsets[0]));
         let division = request.divide(place, whole, Some(("the input", bytes)), counts)?;
         let signature = division.sign(&request, &self.offsets[0]).root(root).plan(select::DIRECT);
         let call = self.begin(options, signature, operation, bytes)?;
@@ -201,7 +228,11 @@ impl Group {
         call.finish(flow).await
     }
 
-    pub(super) async fn run_scatter(&mut self, options: Options, mut request: Request<'_>) -> Result<()> {
+    pub(super) async fn run_scatter(
+        &mut self,
+        options: Options,
+        mut request: Request<'_>,
+    ) -> Result<()> {
         let (operation, root, bytes) = (request.operation, request.root, request.output.len());
         self.check_rank(operation, "root", root)?;
         let (place, input) = (self.place(), request.input.take().unwrap_or(NOTHING));
@@ -217,7 +248,11 @@ impl Group {
         call.finish(flow).await
     }
 
-    pub(super) async fn run_alltoall(&mut self, options: Options, mut request: Request<'_>) -> Result<()> {
+    pub(super) async fn run_alltoall(
+        &mut self,
+        options: Options,
+        mut request: Request<'_>,
+    ) -> Result<()> {
         let (place, input) = (self.place(), request.input.take().unwrap_or(NOTHING));
         let (bytes, [offsets, _]) = (input.len(), &mut self.offsets);
         request.check_bytes("the output", request.output.len(), bytes)?;
@@ -246,7 +281,8 @@ impl Group {
         let signature = request.signature().plan(select::DIRECT);
         let call = self.begin(options, signature, request.operation, input.len())?;
         let output = std::mem::replace(&mut request.output, Bytes::Whole(&mut []));
-        let (mut steps, [outgoing, incoming], counts) = call.group.steps_with_lists(Some(input), output);
+        let (mut steps, [outgoing, incoming], counts) =
+            call.group.steps_with_lists(Some(input), output);
         let (outgoing, incoming) = (Spans::Offsets(outgoing), Spans::Offsets(incoming));
         let flow = async {
             let count = |spans: Spans<'_>, peer| request.count(spans.of(peer).len());

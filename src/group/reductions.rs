@@ -24,44 +24,66 @@ impl Group {
     ///     assert_eq!(counts, [3, 3]);
     /// });
     /// ```
-    pub fn allreduce<T: Element>(&mut self, data: &mut [T], op: Op) -> impl Future<Output = Result<()>> {
+    pub fn allreduce<T: Element>(
+        &mut self,
+        data: &mut [T],
+        op: Op,
+    ) -> impl Future<Output = Result<()>> {
         let options = self.claim_options();
         async move {
-let mut data = self.received(data)?;
-let request = Request::reducing::<T>(Allreduce, op);
-self.run_allreduce(options, request.output(data.bytes())).await
+            let mut data = self.received(data)?;
+            let request = Request::reducing::<T>(Allreduce, op);
+            self.run_allreduce(options, request.output(data.bytes())).await
         }
     }
 
     /// Like [`allreduce`](Self::allreduce), from `input` into an `output` of the same length.
-    pub fn allreduce_into<T: Element>(&mut self, input: &[T], output: &mut [T], op: Op) -> impl Future<Output = Result<()>> {
+    pub fn allreduce_into<T: Element>(
+        &mut self,
+        input: &[T],
+        output: &mut [T],
+        op: Op,
+    ) -> impl Future<Output = Result<()>> {
         let options = self.claim_options();
         async move {
-let mut output = self.received(output)?;
-let request = Request::reducing::<T>(Allreduce, op).input(cast_slice(input));
-self.run_allreduce(options, request.output(output.bytes())).await
+            let mut output = self.received(output)?;
+            let request = Request::reducing::<T>(Allreduce, op).input(cast_slice(input));
+            self.run_allreduce(options, request.output(output.bytes())).await
         }
     }
 
     /// Like [`allreduce`](Self::allreduce), for one value.
-    pub fn allreduce_one<T: Element>(&mut self, mut value: T, op: Op) -> impl Future<Output = Result<T>> {
+    pub fn allreduce_one<T: Element>(
+        &mut self,
+        mut value: T,
+        op: Op,
+    ) -> impl Future<Output = Result<T>> {
         let options = self.claim_options();
         async move {
-let mut data = self.received(slice::from_mut(&mut value))?;
-self.run_allreduce(options, Request::reducing::<T>(Allreduce, op).output(data.bytes())).await?;
-drop(data);
-Ok(value)
+            let mut data = self.received(slice::from_mut(&mut value))?;
+            self.run_allreduce(options, Request::reducing::<T>(Allreduce, op).output(data.bytes()))
+                .await?;
+            drop(data);
+            Ok(value)
         }
     }
 
     /// Like [`allreduce`](Self::allreduce) on each of `slices`, in one call. Short slices travel
     /// together, and long ones are not copied. All ranks must give the same lengths.
-    pub fn allreduce_many<T: Element>(&mut self, slices: &mut [&mut [T]], op: Op) -> impl Future<Output = Result<()>> {
+    pub fn allreduce_many<T: Element>(
+        &mut self,
+        slices: &mut [&mut [T]],
+        op: Op,
+    ) -> impl Future<Output = Result<()>> {
         let options = self.claim_options();
         async move {
-let mut slices = self.all_received(slices)?;
-let request = Request::reducing::<T>(AllreduceMany, op);
-self.run_allreduce_many(options, request.outputs(slices.iter_mut().map(Received::bytes))).await
+            let mut slices = self.all_received(slices)?;
+            let request = Request::reducing::<T>(AllreduceMany, op);
+            self.run_allreduce_many(
+                options,
+                request.outputs(slices.iter_mut().map(Received::bytes)),
+            )
+            .await
         }
     }
 
@@ -86,88 +108,130 @@ self.run_allreduce_many(options, request.outputs(slices.iter_mut().map(Received:
     ///     assert_eq!(best[0].feature, 1);
     /// });
     /// ```
-    pub fn allreduce_with<T: Pod + Send + Sync>(&mut self, data: &mut [T], combine: impl Fn(T, T) -> T + Send + Sync) -> impl Future<Output = Result<()>> {
+    pub fn allreduce_with<T: Pod + Send + Sync>(
+        &mut self,
+        data: &mut [T],
+        combine: impl Fn(T, T) -> T + Send + Sync,
+    ) -> impl Future<Output = Result<()>> {
         let options = self.claim_options();
         async move {
-let kernel = Custom::new(combine);
-let request = Request::of::<T>(Allreduce).named(Operation::AllreduceWith).custom(&kernel);
-self.run_allreduce(options, request.output(cast_slice_mut(data))).await
+            let kernel = Custom::new(combine);
+            let request =
+                Request::of::<T>(Allreduce).named(Operation::AllreduceWith).custom(&kernel);
+            self.run_allreduce(options, request.output(cast_slice_mut(data))).await
         }
     }
 
     /// Combines every rank's `data` into that of `root`. On the other ranks it is left as it was.
-    pub fn reduce<T: Element>(&mut self, data: &mut [T], op: Op, root: usize) -> impl Future<Output = Result<()>> {
+    pub fn reduce<T: Element>(
+        &mut self,
+        data: &mut [T],
+        op: Op,
+        root: usize,
+    ) -> impl Future<Output = Result<()>> {
         let options = self.claim_options();
         async move {
-let mut data = self.received(data)?;
-let request = Request::reducing::<T>(Reduce, op).root(root);
-self.run_reduce(options, request.output(data.bytes())).await
+            let mut data = self.received(data)?;
+            let request = Request::reducing::<T>(Reduce, op).root(root);
+            self.run_reduce(options, request.output(data.bytes())).await
         }
     }
 
     /// Like [`reduce`](Self::reduce), with your own type and function, as in
     /// [`allreduce_with`](Self::allreduce_with).
-    pub fn reduce_with<T: Pod + Send + Sync>(&mut self, data: &mut [T], combine: impl Fn(T, T) -> T + Send + Sync, root: usize) -> impl Future<Output = Result<()>> {
+    pub fn reduce_with<T: Pod + Send + Sync>(
+        &mut self,
+        data: &mut [T],
+        combine: impl Fn(T, T) -> T + Send + Sync,
+        root: usize,
+    ) -> impl Future<Output = Result<()>> {
         let options = self.claim_options();
         async move {
-let kernel = Custom::new(combine);
-let request = Request::of::<T>(Reduce).root(root).custom(&kernel);
-self.run_reduce(options, request.output(cast_slice_mut(data))).await
+            let kernel = Custom::new(combine);
+            let request = Request::of::<T>(Reduce).root(root).custom(&kernel);
+            self.run_reduce(options, request.output(cast_slice_mut(data))).await
         }
     }
 
     /// Combines every rank's `input`, and gives rank `r` the `r`th part of the result. `input` is
     /// `size` times as long as `output`.
-    pub fn reduce_scatter<T: Element>(&mut self, input: &[T], output: &mut [T], op: Op) -> impl Future<Output = Result<()>> {
+    pub fn reduce_scatter<T: Element>(
+        &mut self,
+        input: &[T],
+        output: &mut [T],
+        op: Op,
+    ) -> impl Future<Output = Result<()>> {
         let options = self.claim_options();
         async move {
-let mut output = self.received(output)?;
-let request = Request::reducing::<T>(ReduceScatter, op).input(cast_slice(input));
-self.run_reduce_scatter(options, request.output(output.bytes())).await
+            let mut output = self.received(output)?;
+            let request = Request::reducing::<T>(ReduceScatter, op).input(cast_slice(input));
+            self.run_reduce_scatter(options, request.output(output.bytes())).await
         }
     }
 
     /// Like [`reduce_scatter`](Self::reduce_scatter), where `data` has `size` parts, and rank `r`'s
     /// result replaces its `r`th. The other parts are left as they were.
-    pub fn reduce_scatter_in_place<T: Element>(&mut self, data: &mut [T], op: Op) -> impl Future<Output = Result<()>> {
+    pub fn reduce_scatter_in_place<T: Element>(
+        &mut self,
+        data: &mut [T],
+        op: Op,
+    ) -> impl Future<Output = Result<()>> {
         let options = self.claim_options();
         async move {
-let mut data = self.received(data)?;
-let request = Request::reducing::<T>(ReduceScatter, op);
-self.run_reduce_scatter(options, request.output(data.bytes())).await
+            let mut data = self.received(data)?;
+            let request = Request::reducing::<T>(ReduceScatter, op);
+            self.run_reduce_scatter(options, request.output(data.bytes())).await
         }
     }
 
     /// Like [`reduce_scatter`](Self::reduce_scatter), with your own type and function, as in
     /// [`allreduce_with`](Self::allreduce_with).
-    pub fn reduce_scatter_with<T: Pod + Send + Sync>(&mut self, input: &[T], output: &mut [T], combine: impl Fn(T, T) -> T + Send + Sync) -> impl Future<Output = Result<()>> {
+    pub fn reduce_scatter_with<T: Pod + Send + Sync>(
+        &mut self,
+        input: &[T],
+        output: &mut [T],
+        combine: impl Fn(T, T) -> T + Send + Sync,
+    ) -> impl Future<Output = Result<()>> {
         let options = self.claim_options();
         async move {
-let kernel = Custom::new(combine);
-let request = Request::of::<T>(ReduceScatter).input(cast_slice(input)).custom(&kernel);
-self.run_reduce_scatter(options, request.output(cast_slice_mut(output))).await
+            let kernel = Custom::new(combine);
+            let request = Request::of::<T>(ReduceScatter).input(cast_slice(input)).custom(&kernel);
+            self.run_reduce_scatter(options, request.output(cast_slice_mut(output))).await
         }
     }
 
     /// Like [`reduce_scatter`](Self::reduce_scatter), where rank `r` gets `counts[r]` elements. All
     /// ranks give the same `counts`.
-    pub fn reduce_scatterv<T: Element>(&mut self, input: &[T], output: &mut [T], counts: &[usize], op: Op) -> impl Future<Output = Result<()>> {
+    pub fn reduce_scatterv<T: Element>(
+        &mut self,
+        input: &[T],
+        output: &mut [T],
+        counts: &[usize],
+        op: Op,
+    ) -> impl Future<Output = Result<()>> {
         let options = self.claim_options();
         async move {
-let mut output = self.received(output)?;
-let request = Request::reducing::<T>(ReduceScatterv, op).input(cast_slice(input)).counts(counts);
-self.run_reduce_scatter(options, request.output(output.bytes())).await
+            let mut output = self.received(output)?;
+            let request =
+                Request::reducing::<T>(ReduceScatterv, op).input(cast_slice(input)).counts(counts);
+            self.run_reduce_scatter(options, request.output(output.bytes())).await
         }
     }
 
     /// Like [`reduce_scatterv`](Self::reduce_scatterv), with rank `r`'s part coming straight from
     /// `inputs[r]`. All ranks give the same lengths.
-    pub fn reduce_scatter_list<T: Element>(&mut self, inputs: &[&[T]], output: &mut [T], op: Op) -> impl Future<Output = Result<()>> {
+    pub fn reduce_scatter_list<T: Element>(
+        &mut self,
+        inputs: &[&[T]],
+        output: &mut [T],
+        op: Op,
+    ) -> impl Future<Output = Result<()>> {
         let options = self.claim_options();
         async move {
-let mut output = self.received(output)?;
-let request = Request::reducing::<T>(ReduceScatterv, op).inputs(inputs.iter().map(|input| cast_slice(input)));
-self.run_reduce_scatter(options, request.output(output.bytes())).await
+            let mut output = self.received(output)?;
+            let request = Request::reducing::<T>(ReduceScatterv, op)
+                .inputs(inputs.iter().map(|input| cast_slice(input)));
+            self.run_reduce_scatter(options, request.output(output.bytes())).await
         }
     }
 
@@ -176,9 +240,9 @@ self.run_reduce_scatter(options, request.output(output.bytes())).await
     pub fn scan<T: Element>(&mut self, data: &mut [T], op: Op) -> impl Future<Output = Result<()>> {
         let options = self.claim_options();
         async move {
-let mut data = self.received(data)?;
-let request = Request::reducing::<T>(Scan, op);
-self.run_scan(options, request.output(data.bytes())).await
+            let mut data = self.received(data)?;
+            let request = Request::reducing::<T>(Scan, op);
+            self.run_scan(options, request.output(data.bytes())).await
         }
     }
 
@@ -195,12 +259,16 @@ self.run_scan(options, request.output(data.bytes())).await
     ///     assert_eq!(first_row[0], [0, 5, 7][group.rank()]);
     /// });
     /// ```
-    pub fn exscan<T: Element>(&mut self, data: &mut [T], op: Op) -> impl Future<Output = Result<()>> {
+    pub fn exscan<T: Element>(
+        &mut self,
+        data: &mut [T],
+        op: Op,
+    ) -> impl Future<Output = Result<()>> {
         let options = self.claim_options();
         async move {
-let mut data = self.received(data)?;
-let request = Request::reducing::<T>(Exscan, op);
-self.run_scan(options, request.output(data.bytes())).await
+            let mut data = self.received(data)?;
+            let request = Request::reducing::<T>(Exscan, op);
+            self.run_scan(options, request.output(data.bytes())).await
         }
     }
 

@@ -320,7 +320,9 @@ impl<'a> Request<'a> {
             }
             Division::Uneven
         } else if let Some((_, part)) = part {
-            whole.map_or(Ok(()), |(what, _)| self.check_bytes(what, total, part.saturating_mul(size)))?;
+            whole.map_or(Ok(()), |(what, _)| {
+                self.check_bytes(what, total, part.saturating_mul(size))
+            })?;
             Division::Even(part)
         } else {
             check(self.count(total).is_multiple_of(size), self.operation, || {
@@ -348,7 +350,10 @@ impl<'a> Request<'a> {
     ) -> Result<()> {
         check(counts.is_some() || lengths.is_some(), self.operation, || "it needs counts".into())?;
         let counted = counts.into_iter().flatten().map(|count| count.saturating_mul(self.width));
-        fill_offsets(offsets, counted.chain(lengths.filter(|_| counts.is_none()).into_iter().flatten()));
+        fill_offsets(
+            offsets,
+            counted.chain(lengths.filter(|_| counts.is_none()).into_iter().flatten()),
+        );
         let what = if counts.is_some() { "the counts" } else { "the list" };
         check_length(self.operation, what, offsets.len() - 1, size)?;
         check((offsets[size] as u64) < 1 << 48, self.operation, || {

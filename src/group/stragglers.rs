@@ -91,10 +91,15 @@ impl Group {
     ///
     /// # Cancel safety
     /// Dropping the future before it is done poisons the group.
-    pub fn record_duration(&mut self, label: &'static str, duration: Duration) -> impl Future<Output = Result<()>> {
+    pub fn record_duration(
+        &mut self,
+        label: &'static str,
+        duration: Duration,
+    ) -> impl Future<Output = Result<()>> {
         let options = self.label(label).claim_options();
         async move {
-            let durations = self.allgather_as(options, Operation::Allgather, &[nanos(duration)]).await?;
+            let durations =
+                self.allgather_as(options, Operation::Allgather, &[nanos(duration)]).await?;
             if self.rank() == 0 {
                 let idle = || Box::new(Recorder::idle(durations.len()));
                 self.recorder.get_or_insert_with(idle).add_durations(label, &durations);
@@ -134,12 +139,12 @@ impl Group {
     pub fn reset_stragglers(&mut self) -> impl Future<Output = Result<()>> {
         let options = self.claim_options();
         async move {
-        let mut paused = Paused::new(self);
-        paused.group.run_barrier(options, Operation::Barrier).await?;
-        if let Some(recorder) = &mut paused.recorder {
-            recorder.reset();
-        }
-        Ok(())
+            let mut paused = Paused::new(self);
+            paused.group.run_barrier(options, Operation::Barrier).await?;
+            if let Some(recorder) = &mut paused.recorder {
+                recorder.reset();
+            }
+            Ok(())
         }
     }
 

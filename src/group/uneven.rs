@@ -52,7 +52,8 @@ impl Group {
             allgather::run(&mut steps.over(count, all), plan, COUNT).await?;
             let (mut parts, spans) = parts_for::<T>(&steps, counts.into_iter(), offsets)?;
             let mut output = steps.afford(Received::reserved(&mut parts.elements))?;
-            algorithms::allgather(&mut steps.over(Some(cast_slice(input)), output.bytes()), spans).await?;
+            algorithms::allgather(&mut steps.over(Some(cast_slice(input)), output.bytes()), spans)
+                .await?;
             drop(output);
             Ok(parts)
         }
@@ -74,14 +75,20 @@ impl Group {
             let signature = Request::of::<T>(Collective::Gatherv).named(operation).signature();
             let signature = signature.root(root).plan(select::DIRECT);
             let call = self.begin(options, signature, operation, size_of_val(input))?;
-            let (mut steps, [offsets, _], _) = call.group.steps_with_lists(None, Bytes::Whole(&mut []));
+            let (mut steps, [offsets, _], _) =
+                call.group.steps_with_lists(None, Bytes::Whole(&mut []));
             let flow = async {
                 let (count, all) = (Some(bytes_of(&count)), cast_slice_mut(&mut counts));
                 exchange::gather(&mut steps.over(count, all), COUNT, root).await?;
                 let (mut parts, spans) = parts_for::<T>(&steps, counts.into_iter(), offsets)?;
                 let mut output = steps.afford(Received::reserved(&mut parts.elements))?;
                 steps.follow(select::DIRECT, 0);
-                exchange::gather(&mut steps.over(Some(cast_slice(input)), output.bytes()), spans, root).await?;
+                exchange::gather(
+                    &mut steps.over(Some(cast_slice(input)), output.bytes()),
+                    spans,
+                    root,
+                )
+                .await?;
                 drop(output);
                 Ok(parts)
             }
@@ -99,18 +106,26 @@ impl Group {
         let options = self.claim_options();
         async move {
             let (request, input) = (Request::of::<T>(Collective::Alltoallv), cast_slice(input));
-            let (place, counts) = ((self.rank(), self.size()), (Some(send_counts), &mut self.offsets[0]));
+            let (place, counts) =
+                ((self.rank(), self.size()), (Some(send_counts), &mut self.offsets[0]));
             request.divide(place, Some(("the input", &Bytes::Whole(input))), None, counts)?;
             let signature = request.signature().plan(select::DIRECT);
             let call = self.begin(options, signature, request.operation, input.len())?;
             let (mut steps, [outgoing, incoming], counts) =
                 call.group.steps_with_lists(None, Bytes::Whole(&mut []));
             let flow = async {
-                let announced = swap_counts(&mut steps, counts, send_counts.iter().copied()).await?;
-                let (mut parts, incoming) = parts_for::<T>(&steps, announced.iter().copied(), incoming)?;
+                let announced =
+                    swap_counts(&mut steps, counts, send_counts.iter().copied()).await?;
+                let (mut parts, incoming) =
+                    parts_for::<T>(&steps, announced.iter().copied(), incoming)?;
                 let mut output = steps.afford(Received::reserved(&mut parts.elements))?;
                 let outgoing = Spans::Offsets(outgoing);
-                exchange::alltoall(&mut steps.over(Some(input), output.bytes()), outgoing, incoming).await?;
+                exchange::alltoall(
+                    &mut steps.over(Some(input), output.bytes()),
+                    outgoing,
+                    incoming,
+                )
+                .await?;
                 drop(output);
                 Ok(parts)
             }

@@ -13,9 +13,9 @@ mod steps;
 
 pub(crate) use crate::topology::Topology;
 pub(crate) use idler::{Idler, Stage};
+pub(crate) use local::{place, source};
 pub(crate) use scratch::Scratch;
 pub(crate) use steps::{Buffer, Steps};
-pub(crate) use local::{place, source};
 
 use crate::{
     monitor::Evidence,

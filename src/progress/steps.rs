@@ -108,8 +108,7 @@ impl<'a> Steps<'a> {
             Buffer::Scratch => &mut scratch.bytes()[range.clone()],
             _ => &mut self.output[range.clone()],
         };
-        if !lanes[from].as_mut().is_some_and(|lane| lane.recv_line(*phase, head, body))
-        {
+        if !lanes[from].as_mut().is_some_and(|lane| lane.recv_line(*phase, head, body)) {
             self.recv(from, buffer, range);
         }
     }

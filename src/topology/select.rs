@@ -35,7 +35,8 @@ fn slots_allreduce(topology: &Topology, bytes: usize, reduction: &Reduction<'_>)
     let (size, plan) = (topology.host.size(), slots(topology));
     let short = bytes * (size - 1) <= 16 * KIB;
     // A slice of a block, rounded up to whole elements and lines, must fit a part.
-    let fits = || reduction.kernel.width() + 64 + plan.block / size <= ShmSlots::part_capacity(size);
+    let fits =
+        || reduction.kernel.width() + 64 + plan.block / size <= ShmSlots::part_capacity(size);
     match topology.tuning.algorithm {
         None if short => Some(plan),
         _ if size == 1 => Some(plan),
@@ -53,7 +54,8 @@ fn slots_allreduce(topology: &Topology, bytes: usize, reduction: &Reduction<'_>)
 }
 
 fn links_allreduce(topology: &Topology, bytes: usize, reduction: &Reduction<'_>) -> Plan {
-    let (two_level, forced) = (topology.is_two_level() && !reduction.ordered, topology.tuning.algorithm);
+    let (two_level, forced) =
+        (topology.is_two_level() && !reduction.ordered, topology.tuning.algorithm);
     let size = if two_level { topology.hosts.len() } else { topology.all.size() };
     if two_level && forced.map_or(bytes > 128 * KIB, |it| it == Algorithm::ReduceScatterAllgather) {
         // Each leader's share of a block, of which it holds one from every rank of its host.

@@ -33,8 +33,6 @@ pub(crate) fn zeroed<T: Zeroable>(count: u64) -> Result<Vec<T>, NoMemory> {
 pub(crate) struct TypeTag(pub u32);
 
 impl TypeTag {
-    pub const NONE: Self = Self(0);
-
     const CUSTOM: u32 = 1 << 31;
     const LARGE: u32 = 1 << 30;
 

@@ -42,7 +42,12 @@ pub(crate) async fn run(steps: &mut Steps<'_>, plan: Plan, reduction: &Reduction
     }
 }
 
-async fn over_links(steps: &mut Steps<'_>, plan: Plan, team: &RankSet, kernel: &dyn Kernel) -> Flow {
+async fn over_links(
+    steps: &mut Steps<'_>,
+    plan: Plan,
+    team: &RankSet,
+    kernel: &dyn Kernel,
+) -> Flow {
     match plan.scheme {
         Scheme::OneShot => one_shot::one_shot(steps, team, kernel).await,
         Scheme::Doubling => butterfly::butterfly(steps, team, kernel, false).await,
@@ -61,7 +66,8 @@ async fn two_level(steps: &mut Steps<'_>, plan: Plan, reduction: &Reduction<'_>)
         let within = Level { team: Some(&topology.host), owners: plan.fan, lag: 1 };
         let (team, hosts) = (topology.across.as_ref(), topology.hosts.len());
         let across = Level { team, owners: hosts, lag: plan.depth - 1 };
-        return reduce_scatter_allgather(steps, &[within, across], plan.block * plan.fan, kernel).await;
+        return reduce_scatter_allgather(steps, &[within, across], plan.block * plan.fan, kernel)
+            .await;
     }
     let within = steps.follow(select::slots(topology), bytes);
     slots::one_shot(steps, within.block, kernel, 1).await?;

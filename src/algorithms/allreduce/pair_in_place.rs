@@ -3,14 +3,16 @@
 //!
 //! A cache line so carries data each time it crosses between the cores, and each stage is one pass.
 
-use super::{Flow, Kernel, Steps, shapes::{block, blocks, slice_size, whole}};
+use super::{
+    Flow, Kernel, Steps,
+    shapes::{block, blocks, slice_size, whole},
+};
 use allhands_transports::copy;
 use multiversion::multiversion;
 
 pub(super) async fn pair_in_place(steps: &mut Steps<'_>, size: usize, kernel: &dyn Kernel) -> Flow {
     let (all, me, width) = (0..steps.output.len(), steps.topology.host.me, kernel.width());
-    let half =
-        slice_size(whole(size.min(all.len()), width), 2, width);
+    let half = slice_size(whole(size.min(all.len()), width), 2, width);
     let count = blocks(all.len(), 2 * half);
     let part = |index: usize, owner: usize| block(&all, half, 2 * index + owner);
     for round in 0..count + 2 {

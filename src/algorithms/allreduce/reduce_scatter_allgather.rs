@@ -8,7 +8,11 @@
 //! The stages of different blocks overlap. At each tick a stage takes the block that the stage
 //! before it had `lag` ticks ago, so that many blocks are in flight on a network with latency.
 
-use super::{Buffer::{self, *}, Flow, Kernel, RankSet, Steps, shapes::{block, blocks, slice_size, whole}};
+use super::{
+    Buffer::{self, *},
+    Flow, Kernel, RankSet, Steps,
+    shapes::{block, blocks, slice_size, whole},
+};
 use std::ops::Range;
 
 pub(super) struct Level<'a> {

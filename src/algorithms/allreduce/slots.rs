@@ -4,7 +4,11 @@
 //! long buffers: each posts the slices that others own, folds its own, and copies the rest out. Those
 //! three stages run on consecutive blocks, so a block costs one round.
 
-use super::{Buffer, Flow, Kernel, Plan, Scheme, Steps, shapes::{block, blocks, slice_size, whole}, source};
+use super::{
+    Buffer, Flow, Kernel, Plan, Scheme, Steps,
+    shapes::{block, blocks, slice_size, whole},
+    source,
+};
 use allhands_transports::copy;
 use std::ops::Range;
 
@@ -40,9 +44,13 @@ fn fold(steps: &mut Steps<'_>, kernel: &dyn Kernel, range: Range<usize>, ranks: 
     kernel.fold(&mut steps.output[range], host.size(), &operand, ranks);
 }
 
-pub(super) async fn one_shot(steps: &mut Steps<'_>, size: usize, kernel: &dyn Kernel, ranks: usize) -> Flow {
-    let (all, size) =
-        (0..steps.output.len(), whole(size, kernel.width()));
+pub(super) async fn one_shot(
+    steps: &mut Steps<'_>,
+    size: usize,
+    kernel: &dyn Kernel,
+    ranks: usize,
+) -> Flow {
+    let (all, size) = (0..steps.output.len(), whole(size, kernel.width()));
     for range in (0..blocks(all.len(), size)).map(|index| block(&all, size, index)) {
         if !draft(steps, range.clone()) {
             steps.fold(kernel, range.clone(), 1, (0, Buffer::Input, range.start), |_| 0, 1);
@@ -58,11 +66,7 @@ pub(super) async fn one_shot(steps: &mut Steps<'_>, size: usize, kernel: &dyn Ke
 
 pub(super) async fn sliced(steps: &mut Steps<'_>, size: usize, kernel: &dyn Kernel) -> Flow {
     let (all, host) = (0..steps.output.len(), &steps.topology.host);
-    let slice = slice_size(
-        whole(size.min(all.len()), kernel.width()),
-        host.size(),
-        kernel.width(),
-    );
+    let slice = slice_size(whole(size.min(all.len()), kernel.width()), host.size(), kernel.width());
     // A post has a part for each owner: its slice of one block, or the poster's own result.
     let (size, stride) = (slice * host.size(), slice.next_multiple_of(64));
     let count = blocks(all.len(), size);

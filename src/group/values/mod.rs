@@ -145,9 +145,12 @@ impl Group {
 
     fn encode(&mut self, operation: Operation, value: &impl Serialize) -> Result<Vec<u8>> {
         encode(value).map_err(|refusal| match refusal {
-            Refusal::Memory(lack) => {
-                self.fail_with(ErrorKind::System, vec![self.rank()], lack.to_string(), operation.name())
-            }
+            Refusal::Memory(lack) => self.fail_with(
+                ErrorKind::System,
+                vec![self.rank()],
+                lack.to_string(),
+                operation.name(),
+            ),
             Refusal::Value(why) => {
                 Error::new(ErrorKind::Argument, format!("the value cannot be serialised: {why}"))
                     .during(operation.name())
@@ -169,7 +172,8 @@ impl Group {
 
 /// Broadcasts the length of the root's `bytes` in the current phase, and then them.
 async fn spread(steps: &mut Steps<'_>, bytes: &mut Vec<u8>, root: usize) -> Flow {
-    let (mut length, plan) = (bytes.len() as u64, select::broadcast(steps.topology, size_of::<u64>()));
+    let (mut length, plan) =
+        (bytes.len() as u64, select::broadcast(steps.topology, size_of::<u64>()));
     broadcast::run(&mut steps.over(None, bytes_of_mut(&mut length)), plan, root).await?;
     if steps.topology.all.me != root {
         *bytes = steps.afford(zeroed(length))?;

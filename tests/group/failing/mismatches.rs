@@ -2,7 +2,12 @@
 
 use crate::harness::{FOUR, Member, assert_says, assert_verdict, failure, processes};
 use crate::support::meet;
-use allhands::{ErrorKind::Mismatch, Op, Result, internal::{Algorithm, Tuning}, testing::Ranks};
+use allhands::{
+    ErrorKind::Mismatch,
+    Op, Result,
+    internal::{Algorithm, Tuning},
+    testing::Ranks,
+};
 
 const ODD: usize = 2;
 
@@ -129,7 +134,8 @@ fn a_rank_that_chooses_another_algorithm_or_block_is_refused() {
             let mut group = Member::built(builder, &rank);
             meet(&rank, "formed");
             let mut values = Vec::from_iter((0..50_000).map(|index| index as f32));
-            let error = assert_verdict(call!(group.allreduce(&mut values, Op::Sum)), Mismatch, &[ODD]);
+            let error =
+                assert_verdict(call!(group.allreduce(&mut values, Op::Sum)), Mismatch, &[ODD]);
             assert_says(&error, &["with blocks that hash to", "the same build"]);
         });
     }

@@ -152,8 +152,12 @@ impl Walk<'_> {
                 ("reduce_scatter", call!(group.reduce_scatter(input, &mut got, op)))
             }
             6 => {
-                let (result, each) = (call!(group.reduce_scatter_in_place(&mut got, op)), length / size);
-                let mine = got.splice(rank * each..(rank + 1) * each, share(input, &vec![each; size], rank).to_vec());
+                let (result, each) =
+                    (call!(group.reduce_scatter_in_place(&mut got, op)), length / size);
+                let mine = got.splice(
+                    rank * each..(rank + 1) * each,
+                    share(input, &vec![each; size], rank).to_vec(),
+                );
                 let mine = Vec::from_iter(mine);
                 assert_same(&bits(&got), &bits(input), "the other parts");
                 (got, expected) = (mine, share(expected, &vec![each; size], rank));
@@ -164,7 +168,10 @@ impl Walk<'_> {
                 expected = share(expected, &counts, rank);
                 got.truncate(expected.len());
                 let parts = apart(input, &counts);
-                ("reduce_scatter_list", call!(group.reduce_scatter_list(&slices(&parts), &mut got, op)))
+                (
+                    "reduce_scatter_list",
+                    call!(group.reduce_scatter_list(&slices(&parts), &mut got, op)),
+                )
             }
             _ => {
                 let counts = uneven_counts(rng, size, length);
@@ -189,11 +196,13 @@ impl Walk<'_> {
         call!(group.allreduce_with(&mut got, Affine::then)).unwrap();
         assert_same(&got, &expected, &format!("allreduce_with of {length}"));
 
-        let (input, root, each) = (&all[rank * length..][..length], rng.usize(..size), length / size);
+        let (input, root, each) =
+            (&all[rank * length..][..length], rng.usize(..size), length / size);
         got.copy_from_slice(input);
         call!(group.reduce_with(&mut got, Affine::then, root)).unwrap();
         assert_same(&got, if rank == root { &expected } else { input }, "reduce_with");
-        call!(group.reduce_scatter_with(&input[..each * size], &mut got[..each], Affine::then)).unwrap();
+        call!(group.reduce_scatter_with(&input[..each * size], &mut got[..each], Affine::then))
+            .unwrap();
         assert_same(&got[..each], &expected[rank * each..][..each], "reduce_scatter_with");
     }
 
@@ -219,7 +228,8 @@ impl Walk<'_> {
         let given = (rank == root).then_some(&all[root]);
         assert!(call!(group.broadcast_value(given, root)).unwrap() == all[root], "broadcast_value");
 
-        let texts = Vec::from_iter(all.iter().enumerate().map(|(rank, it)| format!("{rank}{}", it.0)));
+        let texts =
+            Vec::from_iter(all.iter().enumerate().map(|(rank, it)| format!("{rank}{}", it.0)));
         let (join, joined) = (|a: String, b: String| a + &b, texts.concat());
         let at_root = call!(group.reduce_values(texts[rank].clone(), join, root)).unwrap();
         assert!(at_root.as_ref() == (rank == root).then_some(&joined), "reduce_values");

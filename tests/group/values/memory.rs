@@ -35,7 +35,8 @@ fn a_rank_with_no_memory_fails_the_call_everywhere() {
             let mut group = Member::built(builder, &rank);
             meet(&rank, &format!("formed-{case}"));
             let room = (memory("/proc/self/status", "VmSize") + LONG / 2) as u64;
-            let limit = |current| setrlimit(Resource::As, Rlimit { current, maximum: None }).unwrap();
+            let limit =
+                |current| setrlimit(Resource::As, Rlimit { current, maximum: None }).unwrap();
             limit((rank.rank() == 0).then_some(room));
             let result = call(&mut group, &mut bytes, &mut flags);
             limit(None);

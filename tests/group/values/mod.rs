@@ -55,8 +55,12 @@ impl Case {
         let api = APIS[self.seed as usize % 2];
         println!("{api:?} {self:?}");
         Ranks::new(self.placement.size()).threads(move |rank| {
-            let tuning =
-                Tuning { algorithm: self.algorithm, block: self.block, cores: self.cores, host: None };
+            let tuning = Tuning {
+                algorithm: self.algorithm,
+                block: self.block,
+                cores: self.cores,
+                host: None,
+            };
             let builder = self.placement.builder(&rank, tuning).reproducible(self.reproducible);
             let (group, rng) = (&mut Member::new(api, builder, &rank), Rng::with_seed(self.seed));
             body(&mut Walk { group, rng, longest, rough: self.reproducible })

@@ -195,7 +195,8 @@ fn a_nan_that_meets_no_other_operand_is_the_usual_one() {
 fn an_exclusive_scan_gives_rank_0_the_identity() {
     macro_rules! check {
         ($group:ident: $($op:ident $identity:expr),*) => {$(
-            let mut values = [Default::default(); 3];
+            let mut values = [$identity; 3];
+            allhands::bytemuck::fill_zeroes(&mut values);
             call!($group.exscan(&mut values, Op::$op)).unwrap();
             assert!($group.place().0 > 0 || values == [$identity; 3], stringify!($op $identity));
         )*};

@@ -48,7 +48,8 @@ fn ranks_that_describe_a_call_and_ranks_that_call_its_method_agree() {
         both!(2, |at| 10 + 2 * me + at, it: new(Scatterv).inputs(from_whole.chunks(8)).root(1).counts(&counts), scatterv(&whole, it, &counts, 1));
         both!(8, |at| gathered(at) + 2 * me, it: new(Alltoall).inputs(from_whole.chunks(8)), alltoall(&whole, it));
         both!(8, |at| gathered(at) + 2 * me, it: new(Alltoallv).inputs(from_whole.chunks(8)).recv_counts(&counts), alltoallv_into(&whole, &counts, it, &counts));
-        if me % 2 == 0 { call!(group.barrier()) } else { call!(group.execute(new(Barrier))) }.unwrap();
+        if me % 2 == 0 { call!(group.barrier()) } else { call!(group.execute(new(Barrier))) }
+            .unwrap();
     });
 }
 
@@ -57,9 +58,11 @@ fn a_list_can_hold_this_ranks_own_part() {
     on_each(FOUR, |group, rank| {
         let mut parts = [0, 1, 2, 3].map(|length| vec![rank.rank() as u8 + 1; 9_000 * length]);
         let request = |collective| Request::new(collective, Scalar::U8);
-        let summing = request(ReduceScatterv).op(Op::Sum).outputs(parts.iter_mut().map(|it| &mut it[..]));
+        let summing =
+            request(ReduceScatterv).op(Op::Sum).outputs(parts.iter_mut().map(|it| &mut it[..]));
         call!(group.execute(summing)).unwrap();
-        let gathering = Request::new(Allgatherv, Scalar::U8).outputs(parts.iter_mut().map(|it| &mut it[..]));
+        let gathering =
+            Request::new(Allgatherv, Scalar::U8).outputs(parts.iter_mut().map(|it| &mut it[..]));
         call!(group.execute(gathering)).unwrap();
         assert!(parts.concat() == [10; 54_000]);
     });
@@ -70,7 +73,8 @@ fn the_sum_and_product_of_bools_are_their_or_and_their_and() {
     on_each([Placement::Shared(2)], |group, rank| {
         for (op, expected) in [(Op::Sum, [1, 1, 0]), (Op::Product, [1, 0, 0])] {
             let mut flags = [1, rank.rank() as u8, 0];
-            call!(group.execute(Request::new(Allreduce, Scalar::Bool).op(op).output(&mut flags))).unwrap();
+            call!(group.execute(Request::new(Allreduce, Scalar::Bool).op(op).output(&mut flags)))
+                .unwrap();
             assert_eq!(flags, expected);
         }
     });
