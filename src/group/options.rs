@@ -22,4 +22,10 @@ impl Group {
     pub(crate) fn claim_options(&mut self) -> Options {
         std::mem::take(&mut self.next)
     }
+
+    /// Lets a test change how one rank chooses its algorithms, once the group has formed.
+    #[doc(hidden)]
+    pub fn retune(&mut self, tuning: crate::types::Tuning) {
+        self.topology.tuning = tuning;
+    }
 }

@@ -1,12 +1,14 @@
 //! Ranks that disagree about the call.
 
-use crate::harness::{FOUR, Member, assert_says, assert_verdict, failure, processes};
+use crate::harness::{
+    FOUR, Member, Placement, assert_says, assert_verdict, drive, failure, processes,
+};
 use crate::support::meet;
 use allhands::{
     ErrorKind::Mismatch,
     Op, Result,
     internal::{Algorithm, Tuning},
-    testing::Ranks,
+    testing::{Rank, Ranks},
 };
 
 const ODD: usize = 2;
@@ -116,6 +118,15 @@ fn a_tie_blames_everyone() {
 }
 
 /// A rank with its own tuning stands for a build with other thresholds.
+fn retuned(placement: Placement, rank: &Rank, tuning: Tuning) -> Member {
+    let mut group =
+        drive(placement.builder(rank, Tuning::default()).connect(rank.store())).unwrap();
+    drive(group.barrier()).unwrap();
+    group.retune(tuning);
+    meet(rank, "formed");
+    group.into()
+}
+
 #[test]
 fn a_rank_that_chooses_another_algorithm_or_block_is_refused() {
     let usual = Tuning {
@@ -129,10 +140,7 @@ fn a_rank_that_chooses_another_algorithm_or_block_is_refused() {
     ];
     for (placement, odd) in FOUR.into_iter().flat_map(|it| others.map(|odd| (it, odd))) {
         Ranks::new(4).threads(move |rank| {
-            let tuning = if rank.rank() == ODD { odd } else { usual };
-            let builder = placement.builder(&rank, tuning);
-            let mut group = Member::built(builder, &rank);
-            meet(&rank, "formed");
+            let mut group = retuned(placement, &rank, if rank.rank() == ODD { odd } else { usual });
             let mut values = Vec::from_iter((0..50_000).map(|index| index as f32));
             let error =
                 assert_verdict(call!(group.allreduce(&mut values, Op::Sum)), Mismatch, &[ODD]);
@@ -147,8 +155,7 @@ fn a_later_phase_that_differs_is_refused_too() {
         // The first phase names only the packing, and the blocks show in the second.
         let block = Some(if rank.rank() == ODD { 8192 } else { 4096 });
         let tuning = Tuning { block, ..Tuning::default() };
-        let mut group = Member::built(rank.builder().tuning(tuning), &rank);
-        meet(&rank, "formed");
+        let mut group = retuned(Placement::Shared(3), &rank, tuning);
         let mut values = Vec::from_iter(0..50_000);
         let error = failure(call!(group.allreduce_many(&mut [&mut values[..]], Op::Sum)));
         assert!(error.kind() == Mismatch && error.culprits().contains(&ODD), "{error}");
