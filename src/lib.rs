@@ -36,12 +36,12 @@ mod types;
 pub use allhands_rendezvous as rendezvous;
 pub use allhands_rendezvous::IntoStore;
 pub use bytemuck;
-pub use group::{AbortHandle, Builder, Group, Pending};
+pub use group::{AbortHandle, Admission, Builder, Envelope, Group, Mailbox, Pending, Started};
 #[doc(no_inline)]
 pub use half::{bf16, f16};
 pub use round::{Quorum, Round};
 pub use types::error::{Error, ErrorKind, Result};
-pub use types::settings::Transport;
+pub use types::settings::{Mesh, Transport};
 pub use types::{Data, Element, Op, Parts};
 
 #[cfg(doctest)]

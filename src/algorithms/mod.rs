@@ -29,10 +29,6 @@ pub(crate) async fn allreduce(steps: &mut Steps<'_>, reduction: &Reduction<'_>) 
     allreduce::run(steps, plan, reduction).await
 }
 
-pub(crate) async fn barrier(steps: &mut Steps<'_>) -> Flow {
-    allreduce(&mut steps.over(None, &mut []), &Reduction::of_nothing()).await
-}
-
 pub(crate) async fn allgather(steps: &mut Steps<'_>, spans: Spans<'_>) -> Flow {
     let bytes = steps.output.len();
     let plan = steps.follow(select::allgather(steps.topology, bytes), bytes);

@@ -1,8 +1,9 @@
 //! Rank 0 writes one record. The others read it, check in over TCP, and get the roster back.
 
-use super::record::{Arrival, Desk, Reply};
+use super::record::{Arrival, RendezvousClient, Reply};
 use crate::{
     Error, ErrorKind, Result,
+    rendezvous::Backoff,
     runtime::roster::{Member, Roster},
     runtime::{Contact, DialError, Service::CheckIn, frame},
     types::error::{listed, ranks},
@@ -26,30 +27,34 @@ const REPLY: Duration = Duration::from_secs(15);
 /// For reaching the writer of a record that is probably stale.
 const PROBE: Duration = Duration::from_secs(2);
 
-pub(super) async fn check_in(desk: Desk, rank: usize, arrival: Arrival) -> Result<Roster> {
-    if rank == 0 { host(&desk, arrival).await } else { attend(&desk, rank, arrival).await }
+pub(super) async fn check_in(
+    client: RendezvousClient,
+    rank: usize,
+    arrival: Arrival,
+) -> Result<Roster> {
+    if rank == 0 { host(&client, arrival).await } else { attend(&client, rank, arrival).await }
 }
 
-async fn attend(desk: &Desk, rank: usize, arrival: Arrival) -> Result<Roster> {
+async fn attend(client: &RendezvousClient, rank: usize, arrival: Arrival) -> Result<Roster> {
     loop {
-        let (_, stream) = desk.find_rank_0(CheckIn, rank, &arrival).await?;
+        let (_, stream) = client.find_rank_0(CheckIn, rank, &arrival).await?;
         let (mut reader, mut writer) = stream.into_split();
         // A rank 0 that is still forming says so at once. Otherwise its record is an old one.
         let Ok(Ok(process)) =
-            timeout_at((desk.deadline + PROBE).into(), frame::read::<String>(&mut reader)).await
+            timeout_at((client.deadline + PROBE).into(), frame::read::<String>(&mut reader)).await
         else {
             sleep(Duration::from_millis(20)).await;
             continue;
         };
         let give_up = async {
-            sleep_until(desk.deadline.into()).await;
+            sleep_until(client.deadline.into()).await;
             // Rank 0 answers this with who is missing.
             let _ = writer.write_u8(0).await;
             sleep(REPLY).await;
         };
         let roster = tokio::select! {
             reply = frame::read::<Reply>(&mut reader) => reply.map_err(|_| exited(0, &process))?.open()?.0,
-            () = give_up => return Err(desk.late(&format!("rank 0 ({process}) stopped answering"), vec![0])),
+            () = give_up => return Err(client.late(&format!("rank 0 ({process}) stopped answering"), vec![0])),
         };
         let seated = roster.members.len() == arrival.size && roster.members[rank] == arrival.member;
         return seated
@@ -67,21 +72,21 @@ fn exited(rank: usize, process: &str) -> Error {
 }
 
 /// Who has come, and what is wrong with them.
-struct Register {
+struct Registrations {
     size: usize,
     members: BTreeMap<usize, Vec<Member>>,
     guests: Vec<OwnedWriteHalf>,
     complaint: Option<Error>,
 }
 
-impl Register {
+impl Registrations {
     fn is_doomed(&self) -> bool {
         self.complaint.is_some() || self.members.len() <= self.guests.len()
     }
 
-    fn add(&mut self, desk: &Desk, rank: usize, arrival: Arrival) {
+    fn add(&mut self, client: &RendezvousClient, rank: usize, arrival: Arrival) {
         let name = format!("rank {rank} ({})", arrival.member.process());
-        let complaint = match arrival.conflict(&desk.settings) {
+        let complaint = match arrival.conflict(&client.settings) {
             _ if arrival.size != self.size || rank >= self.size => Some(format!(
                 "{name} believes in size {}, but rank 0 in size {}",
                 arrival.size, self.size
@@ -96,7 +101,7 @@ impl Register {
         self.members.entry(rank).or_default().push(arrival.member);
     }
 
-    fn conclude(&mut self, desk: &Desk) -> Result<Roster> {
+    fn conclude(&mut self, client: &RendezvousClient) -> Result<Roster> {
         let missing: Vec<usize> =
             (0..self.size).filter(|rank| !self.members.contains_key(rank)).collect();
         let never = format!("{} never came", ranks(&missing));
@@ -110,12 +115,12 @@ impl Register {
             };
             let facts =
                 listed(twice.iter().map(both).chain((!missing.is_empty()).then_some(never)));
-            let error = Error::new(ErrorKind::Connect, format!("{facts}. {}", advice(desk)));
+            let error = Error::new(ErrorKind::Connect, format!("{facts}. {}", advice(client)));
             return Err(error.blaming(twice.iter().map(|&(&rank, _)| rank).collect()));
         }
         match self.complaint.take() {
             Some(complaint) => Err(complaint),
-            None if !missing.is_empty() => Err(desk.late(&never, missing)),
+            None if !missing.is_empty() => Err(client.late(&never, missing)),
             None => Ok(Roster {
                 id: crate::runtime::random()?,
                 members: std::mem::take(&mut self.members).into_values().flatten().collect(),
@@ -124,71 +129,73 @@ impl Register {
     }
 }
 
-fn advice(desk: &Desk) -> String {
+fn advice(client: &RendezvousClient) -> String {
     format!(
         "Check the ranks; or, if two jobs named {:?} share this store, set ALLHANDS_JOB to tell them apart",
-        desk.settings.job
+        client.settings.job
     )
 }
 
-async fn host(desk: &Desk, arrival: Arrival) -> Result<Roster> {
+async fn host(client: &RendezvousClient, arrival: Arrival) -> Result<Roster> {
     let members = BTreeMap::from([(0, vec![arrival.member.clone()])]);
-    let mut register =
-        Register { size: arrival.size, members, guests: Vec::new(), complaint: None };
+    let mut registrations =
+        Registrations { size: arrival.size, members, guests: Vec::new(), complaint: None };
     let mut outcome = tokio::select! {
-        error = keep_record(desk, &arrival) => Err(error),
-        () = receive(desk, &mut register, arrival.member.process()) => register.conclude(desk),
+        error = keep_record(client, &arrival) => Err(error),
+        () = receive(client, &mut registrations, arrival.member.process()) => registrations.conclude(client),
     };
     // The record goes before any reply does, so that no connect returns while the store is needed.
     if !outcome.as_ref().is_err_and(|error| error.kind() == ErrorKind::Store)
-        && let Some(other) = desk.withdraw(CheckIn).await
+        && let Some(other) = client.withdraw(CheckIn).await
         && outcome.is_ok()
     {
-        outcome = challenge(desk, &other, &arrival).await.and(outcome);
+        outcome = challenge(client, &other, &arrival).await.and(outcome);
     }
     let reply = frame::encode(
         &outcome
             .as_ref()
             .map_or_else(Reply::refusal, |roster| Reply::Welcome(roster.clone(), Vec::new())),
     )?;
-    // A rank that has gone is found out by the watch.
-    join_all(register.guests.iter_mut().map(|guest| timeout(REPLY, guest.write_all(&reply)))).await;
+    // A rank that has gone is found out by the monitor.
+    join_all(registrations.guests.iter_mut().map(|guest| timeout(REPLY, guest.write_all(&reply))))
+        .await;
     outcome
 }
 
 /// Writes the record, and looks now and then that no other rank 0 has replaced it.
-async fn keep_record(desk: &Desk, arrival: &Arrival) -> Error {
-    let mut pause = Duration::from_secs(1);
+async fn keep_record(client: &RendezvousClient, arrival: &Arrival) -> Error {
+    let (mut backoff, mut is_first) =
+        (Backoff::new(Duration::from_secs(2), Duration::from_secs(30)), true);
     loop {
         let look = async {
-            match desk.read(CheckIn).await? {
-                Some(record) if record == *desk.endpoint.contact() => return Ok(()),
-                Some(record) => challenge(desk, &record, arrival).await?,
+            match client.read(CheckIn).await? {
+                Some(record) if record == *client.endpoint.contact() => return Ok(()),
+                Some(record) => challenge(client, &record, arrival).await?,
                 None => {}
             }
-            desk.publish(CheckIn).await
+            client.publish(CheckIn).await
         };
         match look.await {
-            Err(error) if error.kind() != ErrorKind::Store || pause == Duration::from_secs(1) => {
+            Err(error) if error.kind() != ErrorKind::Store || is_first => {
                 return error;
             }
-            _ => sleep(pause).await,
+            _ => sleep(backoff.next_pause()).await,
         }
-        pause = (pause * 4).min(Duration::from_secs(30));
+        is_first = false;
     }
 }
 
 /// Checks in with the writer of another record. If that is still forming, both must fail: their
 /// ranks cannot be told apart.
-async fn challenge(desk: &Desk, record: &Contact, arrival: &Arrival) -> Result<()> {
+async fn challenge(client: &RendezvousClient, record: &Contact, arrival: &Arrival) -> Result<()> {
     let rival = || {
         Error::new(
             ErrorKind::Connect,
-            format!("another rank 0 is forming a group. {}", advice(desk)),
+            format!("another rank 0 is forming a group. {}", advice(client)),
         )
         .blaming(vec![0])
     };
-    let mut stream = match desk.knock(record, CheckIn, 0, arrival, Instant::now() + PROBE).await {
+    let mut stream = match client.knock(record, CheckIn, 0, arrival, Instant::now() + PROBE).await {
         Ok(stream) => stream,
         Err(DialError::Incompatible(_)) => return Err(rival()),
         Err(_) => return Ok(()),
@@ -198,13 +205,14 @@ async fn challenge(desk: &Desk, record: &Contact, arrival: &Arrival) -> Result<(
     Err(reply
         .ok()
         .and_then(|reply| reply.ok()?.open().err())
-        .filter(|it| it.to_string().contains("ALLHANDS_JOB"))
+        // That is its complaint about the ranks that came twice.
+        .filter(|it| it.kind() == ErrorKind::Connect && it.culprits().contains(&0))
         .unwrap_or_else(rival))
 }
 
 /// Takes arrivals until all have come, or waiting is of no more use.
-async fn receive(desk: &Desk, register: &mut Register, process: String) {
-    let mut visitors = desk.endpoint.open(desk.door(CheckIn));
+async fn receive(client: &RendezvousClient, registrations: &mut Registrations, process: String) {
+    let mut incoming = client.endpoint.tcp.open(client.service(CheckIn));
     let greet = async |(rank, mut stream): (usize, TcpStream)| {
         let arrival: Arrival = frame::read(&mut stream).await.ok()?;
         frame::write(&mut stream, &process).await.ok()?;
@@ -212,25 +220,25 @@ async fn receive(desk: &Desk, register: &mut Register, process: String) {
     };
     let (mut greeting, mut waiting) = (FuturesUnordered::new(), FuturesUnordered::new());
     // The store's own error, if there is one, comes at the deadline and says more.
-    let mut end = pin!(sleep_until((desk.deadline + Duration::from_millis(100)).into()));
-    while register.guests.len() + 1 < register.size {
+    let mut end = pin!(sleep_until((client.deadline + Duration::from_millis(100)).into()));
+    while registrations.guests.len() + 1 < registrations.size {
         tokio::select! {
-            visitor = visitors.next() => greeting.push(greet(visitor)),
+            connection = incoming.next() => greeting.push(greet(connection)),
             Some(greeted) = greeting.next() => {
                 let Some((rank, arrival, (mut reader, writer))) = greeted else { continue };
                 let gone = exited(rank, &arrival.member.process());
-                register.add(desk, rank, arrival);
-                register.guests.push(writer);
+                registrations.add(client, rank, arrival);
+                registrations.guests.push(writer);
                 waiting.push(async move { reader.read_u8().await.map_err(|_| gone) });
             }
             Some(word) = waiting.next() => match word {
                 Ok(_gives_up) => return,
-                Err(gone) => drop(register.complaint.get_or_insert(gone)),
+                Err(gone) => drop(registrations.complaint.get_or_insert(gone)),
             },
             () = &mut end => return,
         }
-        if register.is_doomed() {
-            end.as_mut().reset(desk.deadline.min(Instant::now() + LINGER).into());
+        if registrations.is_doomed() {
+            end.as_mut().reset(client.deadline.min(Instant::now() + LINGER).into());
         }
     }
 }

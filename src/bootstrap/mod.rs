@@ -1,70 +1,158 @@
-//! From settings to a connected group.
+//! From settings to a roster.
 
 mod check_in;
+mod join_queue;
 mod launchers;
-mod mesh;
-mod reception;
 mod record;
 
-pub(crate) use reception::Reception;
+pub(crate) use join_queue::JoinQueue;
 pub use record::fuzz;
 
 use crate::{
-    Error, ErrorKind, Group, Result,
-    group::Seat,
-    monitor::Family,
+    Error, ErrorKind, Result,
     rendezvous::{self, Prefixed, Store},
-    runtime::Node,
-    runtime::roster::{MAX_SIZE, Member, Roster},
+    runtime::{
+        Runtime,
+        roster::{MAX_SIZE, Member, Roster},
+    },
     types::settings::{self, Settings},
 };
 use allhands_transports::host;
 use launchers::Launch;
-use record::{Arrival, Desk};
+use record::{Arrival, RendezvousClient};
 use std::{sync::Arc, time::Instant};
 
-/// Descriptors that a rank needs besides one for each peer: watch links, bells and its runtime's.
+/// Descriptors that a rank needs besides one for each peer: the monitor's, wakers and its runtime's.
 const SPARE_DESCRIPTORS: u64 = 48;
 
+/// What a process asks for.
 pub(crate) struct Request {
-    pub rank: usize,
-    pub size: usize,
-    pub settings: Settings,
-    /// Only a group of one can do without.
+    rank: usize,
+    size: usize,
+    pub settings: Arc<Settings>,
+    /// Under the job's prefix. Only a group of one can do without.
     pub store: Option<Arc<dyn Store>>,
     /// To join a running job, in place of taking `rank`.
-    pub joins: bool,
+    joins: bool,
+    /// The launcher, and the port on which it leaves this rank to serve the store.
+    launcher: Option<(&'static str, Option<u16>)>,
 }
 
-pub(crate) async fn from_env(blocking: bool) -> Result<Group> {
-    let mut settings = Settings::from_env()?;
-    let joins = settings::switch(&settings::variable, "ALLHANDS_JOIN")?;
-    let open = |url: Option<String>, settings: &Settings| {
-        url.map(|url| rendezvous::open(&url, settings.secret())).transpose()
-    };
-    // A process that joins has no rank yet, so it needs no launcher to give it one.
-    let named = settings::variable("ALLHANDS_STORE");
-    let launch =
-        if joins && named.is_some() { None } else { launchers::detect(&settings::variable)? };
-    let Some(Launch { family, rank, size, store, serve, job, all_local }) = launch else {
-        let store = open(named.filter(|_| joins), &settings)?;
-        return form(Request { rank: 0, size: 1, settings, store, joins }, blocking).await;
-    };
-    settings.job = job.unwrap_or(settings.job);
-    if all_local {
-        settings.interface.get_or_insert_with(|| "lo".into());
+/// The others, as they have been found.
+pub(crate) struct Meeting {
+    pub runtime: Runtime,
+    pub roster: Roster,
+    /// For a newcomer: each member's rank in the group that it joins.
+    pub former: Option<Vec<Option<usize>>>,
+}
+
+impl Request {
+    /// The environment gives whichever of the `place`, `job` and `store` are missing.
+    pub fn new(
+        place: Option<(usize, usize)>,
+        job: Option<String>,
+        mut settings: Settings,
+        mut store: Option<Arc<dyn Store>>,
+        mut joins: bool,
+    ) -> Result<Self> {
+        let mut url = None;
+        if store.is_none() {
+            joins = settings::switch(&settings::variable, "ALLHANDS_JOIN")?;
+            url = settings::variable("ALLHANDS_STORE").filter(|_| joins || place.is_some());
+        }
+        // A process that joins has no rank yet, so it needs no launcher to give it one.
+        let is_complete = (place.is_some() || joins) && (store.is_some() || url.is_some());
+        let launch = if is_complete { None } else { launchers::detect(&settings::variable)? };
+        let ((mut rank, mut size), mut launcher) = (place.unwrap_or((0, 1)), None);
+        if let Some(Launch { family, store: named, serve, job, all_local, .. }) = &launch {
+            (rank, size) = place.or(launch.as_ref().map(|it| (it.rank, it.size))).unwrap_or((0, 1));
+            settings.job = job.clone().unwrap_or(settings.job);
+            if *all_local {
+                settings.interface.get_or_insert_with(|| "lo".into());
+            }
+            let serves = rank == 0 && size > 1 && !joins && store.is_none();
+            launcher = Some((*family, serve.filter(|_| serves)));
+            url = named.clone().filter(|_| serve.is_none() || size > 1);
+        }
+        settings.job = job.unwrap_or(settings.job);
+        let mut request =
+            Self { rank, size, settings: Arc::new(settings), store: None, joins, launcher };
+        if let Some(url) = url.filter(|_| store.is_none()) {
+            let opened = rendezvous::open(&url, request.settings.secret());
+            store = Some(opened.map_err(|error| request.explain(error.into()))?);
+        }
+        request.store =
+            store.map(|store| Arc::new(Prefixed::new(store, &request.settings.job)) as _);
+        Ok(request)
     }
-    let formed = async {
-        let _server = serve
-            .filter(|_| rank == 0 && size > 1 && !joins)
-            .map(|port| host_store(port, &settings))
-            .transpose()?;
-        let store = open(store.filter(|_| serve.is_none() || size > 1), &settings)?;
-        form(Request { rank, size, settings, store, joins }, blocking).await
-    };
-    formed.await.map_err(|error| {
+
+    /// Adds where the rank and size came from.
+    pub fn explain(&self, error: Error) -> Error {
+        let Self { rank, size, launcher: Some((family, _)), .. } = self else { return error };
         error.during(format_args!("rank {rank} of {size}, by the variables of {family}"))
-    })
+    }
+
+    /// Finds the others, or waits to be admitted by them. What comes with that must be kept until the
+    /// group has formed.
+    pub async fn meet(&self) -> Result<(Meeting, impl Send + use<>)> {
+        let Self { rank, size, ref settings, ref store, joins, launcher } = *self;
+        let server = launcher
+            .and_then(|(_, port)| port)
+            .map(|port| host_store(port, settings))
+            .transpose()?;
+        if !joins {
+            check_place(rank, size)?;
+        }
+        if [settings.timeout, settings.connect_timeout, settings.liveness_timeout]
+            .iter()
+            .any(|limit| limit.is_zero())
+        {
+            return Err(Error::new(ErrorKind::Setting, "a timeout is zero; each must be longer"));
+        }
+        let deadline = Instant::now() + settings.connect_timeout;
+        loop {
+            let runtime = Runtime::start(settings, store.is_some())?;
+            let endpoint = runtime.endpoint();
+            let mut member = Member::local(endpoint.contact().clone(), settings);
+            member.home = if joins { settings.replaces } else { Some(rank) };
+            let arrival = Arrival::new(size, member, settings);
+            let client = store.clone().map(|store| RendezvousClient {
+                endpoint: endpoint.clone(),
+                store,
+                settings: settings.clone(),
+                deadline,
+            });
+            let (roster, former) = match client {
+                None if joins => {
+                    return Err(Error::new(
+                        ErrorKind::Setting,
+                        "ALLHANDS_JOIN needs ALLHANDS_STORE",
+                    ));
+                }
+                Some(client) if joins => {
+                    match endpoint.run(join_queue::apply(client, arrival)).await? {
+                        Some((roster, former)) => (roster, Some(former)),
+                        // An application that came to nothing may yet be in somebody's plan. A new runtime
+                        // has a new identity, so they find the old one gone instead of waiting for it.
+                        None => continue,
+                    }
+                }
+                Some(client) if size > 1 => {
+                    (endpoint.run(check_in::check_in(client, rank, arrival)).await?, None)
+                }
+                None if size > 1 => {
+                    return Err(Error::new(
+                        ErrorKind::Setting,
+                        "no store is named; set ALLHANDS_STORE",
+                    ));
+                }
+                _ => {
+                    (Roster { id: crate::runtime::random()?, members: vec![arrival.member] }, None)
+                }
+            };
+            return Ok((Meeting { runtime, roster, former }, server));
+        }
+    }
 }
 
 /// Serves the store for a launcher that names a port and runs nothing on it.
@@ -92,70 +180,6 @@ fn host_store(_: u16, _: &Settings) -> Result<()> {
         ErrorKind::Setting,
         "this launcher runs no store; turn on the `http` feature, or set ALLHANDS_STORE",
     ))
-}
-
-pub(crate) async fn form(
-    Request { rank, size, settings, store, joins }: Request,
-    blocking: bool,
-) -> Result<Group> {
-    if !joins {
-        check_place(rank, size)?;
-    }
-    if [settings.timeout, settings.connect_timeout, settings.liveness_timeout]
-        .iter()
-        .any(|limit| limit.is_zero())
-    {
-        return Err(Error::new(ErrorKind::Setting, "a timeout is zero; each must be longer"));
-    }
-    let deadline = Instant::now() + settings.connect_timeout;
-    let store = store.map(|store| Arc::new(Prefixed::new(store, &settings.job)) as Arc<dyn Store>);
-    let settings = Arc::new(settings);
-    loop {
-        let node = Arc::new(Node::start(&settings, store.is_some())?);
-        let endpoint = node.endpoint();
-        let member = Member::local(endpoint.contact().clone(), &settings);
-        let arrival = Arrival::new(size, member, &settings);
-        let desk = store.clone().map(|store| Desk {
-            endpoint: endpoint.clone(),
-            store,
-            settings: settings.clone(),
-            deadline,
-        });
-        let roster = match desk {
-            None if joins => {
-                return Err(Error::new(ErrorKind::Setting, "ALLHANDS_JOIN needs ALLHANDS_STORE"));
-            }
-            Some(desk) if joins => endpoint.run(reception::apply(desk, arrival)).await?,
-            Some(desk) if size > 1 => {
-                Some((endpoint.run(check_in::check_in(desk, rank, arrival)).await?, Vec::new()))
-            }
-            _ => Some((
-                Roster { id: crate::runtime::random()?, members: vec![arrival.member] },
-                Vec::new(),
-            )),
-        };
-        // An application that came to nothing may yet be in somebody's plan. A new node has a new
-        // identity, so they find the old one gone instead of waiting for it.
-        let Some((roster, kept)) = roster.map(|(roster, kept)| (Arc::new(roster), kept)) else {
-            continue;
-        };
-        let seat =
-            Seat { node, settings: settings.clone(), store, census: roster.clone(), blocking };
-        let mut group = Group::unformed(seat, roster.clone(), Family::default())?;
-        if joins {
-            // Nothing says how long the welcome lay unread.
-            group.watch().doubt();
-        }
-        match group.wire().await {
-            Err(_) if joins => group.regroup(Vec::new()).await?,
-            wired => wired?,
-        }
-        if joins {
-            let former = |member: &Member| kept.get(roster.rank_of(member.contact.id)?).copied();
-            group.mark_joined(group.watch().roster.members.iter().map(former).collect());
-        }
-        return Ok(group);
-    }
 }
 
 fn check_place(rank: usize, size: usize) -> Result<()> {

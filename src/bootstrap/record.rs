@@ -2,10 +2,10 @@
 
 use crate::{
     Error, ErrorKind, Result,
-    rendezvous::{Store, StoreErrorKind, retry},
+    rendezvous::{Backoff, Store, StoreErrorKind, retry},
     runtime::roster::{MAX_SIZE, Member, Roster},
-    runtime::{Contact, DialError, Door, Endpoint, Service, frame},
-    types::settings::Settings,
+    runtime::{Contact, DialError, Endpoint, Service, ServiceId, frame},
+    types::settings::{Mesh, Settings},
 };
 use serde::{Deserialize, Serialize};
 use std::{
@@ -24,25 +24,31 @@ pub(super) struct Arrival {
     pub member: Member,
     reproducible: bool,
     stragglers: bool,
+    mesh: Option<bool>,
 }
 
 impl Arrival {
     pub fn new(size: usize, member: Member, settings: &Settings) -> Self {
-        Self { size, member, reproducible: settings.reproducible, stragglers: settings.stragglers }
+        let Settings { reproducible, stragglers, mesh, .. } = *settings;
+        Self { size, member, reproducible, stragglers, mesh: mesh.map(|mesh| mesh == Mesh::Full) }
     }
 
     /// A setting that all ranks must share, and that this one has differently.
     pub fn conflict(&self, settings: &Settings) -> Option<&'static str> {
-        let reproducible =
-            (self.reproducible != settings.reproducible).then_some("ALLHANDS_REPRODUCIBLE");
-        reproducible.or((self.stragglers != settings.stragglers).then_some("ALLHANDS_STRAGGLERS"))
+        let ours = Self::new(self.size, self.member.clone(), settings);
+        let shared = [
+            ("ALLHANDS_REPRODUCIBLE", self.reproducible == ours.reproducible),
+            ("ALLHANDS_STRAGGLERS", self.stragglers == ours.stragglers),
+            ("ALLHANDS_MESH", self.mesh == ours.mesh),
+        ];
+        shared.into_iter().find(|(_, agrees)| !agrees).map(|(name, _)| name)
     }
 }
 
 #[derive(Debug, Serialize, Deserialize)]
 pub(super) enum Reply {
-    /// With the former ranks of the members that a newcomer joins.
-    Welcome(Roster, Vec<usize>),
+    /// For a newcomer, with each member's former rank.
+    Welcome(Roster, Vec<Option<usize>>),
     Refused {
         kind: ErrorKind,
         text: String,
@@ -59,9 +65,11 @@ impl Reply {
         }
     }
 
-    pub fn open(self) -> Result<(Roster, Vec<usize>)> {
+    pub fn open(self) -> Result<(Roster, Vec<Option<usize>>)> {
         match self {
-            Self::Welcome(roster, kept) if roster.members.len() <= MAX_SIZE => Ok((roster, kept)),
+            Self::Welcome(roster, former) if roster.members.len() <= MAX_SIZE => {
+                Ok((roster, former))
+            }
             Self::Welcome(..) => {
                 Err(Error::new(ErrorKind::Corrupt, "rank 0 sent a roster that is too long"))
             }
@@ -72,7 +80,7 @@ impl Reply {
 
 /// One rank's means of meeting the others.
 #[derive(Clone)]
-pub(super) struct Desk {
+pub(super) struct RendezvousClient {
     pub endpoint: Arc<Endpoint>,
     /// Already under the job's prefix.
     pub store: Arc<dyn Store>,
@@ -84,9 +92,9 @@ fn key(service: Service) -> &'static str {
     if service == Service::Join { "join" } else { "group" }
 }
 
-impl Desk {
-    pub fn door(&self, service: Service) -> Door {
-        Door { owner: self.endpoint.contact().id, service }
+impl RendezvousClient {
+    pub fn service(&self, service: Service) -> ServiceId {
+        ServiceId { owner: self.endpoint.contact().id, service }
     }
 
     pub async fn publish(&self, service: Service) -> Result<()> {
@@ -102,21 +110,22 @@ impl Desk {
 
     /// Removes the record if it is ours, and otherwise returns it.
     pub async fn withdraw(&self, service: Service) -> Option<Contact> {
-        let desk = Self { deadline: Instant::now() + TIDYING, ..self.clone() };
-        let record = desk.read(service).await.ok()??;
+        let client = Self { deadline: Instant::now() + TIDYING, ..self.clone() };
+        let record = client.read(service).await.ok()??;
         if record != *self.endpoint.contact() {
             return Some(record);
         }
-        if let Err(error) = retry(desk.deadline, || self.store.delete(key(service))).await {
+        if let Err(error) = retry(client.deadline, || self.store.delete(key(service))).await {
             tracing::debug!(%error, "the group's record stays in the store");
         }
         None
     }
 
     /// Ends when the store holds another record than `known`. It looks ever less often.
-    pub async fn replaced(&self, service: Service, known: &Contact, mut pause: Duration) {
+    pub async fn replaced(&self, service: Service, known: &Contact, first: Duration) {
+        let mut backoff = Backoff::new(first, Duration::from_secs(5));
         loop {
-            sleep(pause).await;
+            sleep(backoff.next_pause()).await;
             if self
                 .read(service)
                 .await
@@ -124,7 +133,6 @@ impl Desk {
             {
                 return;
             }
-            pause = (pause * 2).min(Duration::from_secs(5));
         }
     }
 
@@ -138,7 +146,7 @@ impl Desk {
     ) -> Result<TcpStream, DialError> {
         let mut stream = self
             .endpoint
-            .dial(contact, Door { owner: contact.id, service }, rank, deadline)
+            .dial(contact, ServiceId { owner: contact.id, service }, rank, deadline)
             .await?;
         frame::write(&mut stream, arrival)
             .await
@@ -153,8 +161,8 @@ impl Desk {
         rank: usize,
         arrival: &Arrival,
     ) -> Result<(Contact, TcpStream)> {
-        let (mut pause, mut last) =
-            (Duration::from_millis(2), "it has written no record".to_owned());
+        let mut backoff = Backoff::new(Duration::from_millis(4), Duration::from_millis(500));
+        let mut last = "it has written no record".to_owned();
         while let Some(left) = self.deadline.checked_duration_since(Instant::now()) {
             let record = match self.store.wait(&[key(service)], left).await {
                 Ok(values) => {
@@ -181,14 +189,18 @@ impl Desk {
                         )
                         .blaming(vec![0]));
                     }
+                    Err(DialError::Exhausted(limit)) => {
+                        return Err(Error::new(ErrorKind::System, limit));
+                    }
                     Err(cause) => {
-                        last =
-                            format!("its record, perhaps of an earlier run, leads nowhere: {cause}")
+                        last = format!(
+                            "its record leads nowhere: {cause}. It is from an earlier run, or a \
+                             firewall or its ALLHANDS_INTERFACE is in the way"
+                        );
                     }
                 }
             }
-            sleep(pause.mul_f64(0.5 + fastrand::f64())).await;
-            pause = (pause * 2).min(Duration::from_millis(500));
+            sleep(backoff.next_pause()).await;
         }
         Err(self.late(
             &format!("rank 0 was not found through {} ({last})", self.store.location()),
@@ -208,12 +220,12 @@ impl Desk {
 /// Parses arbitrary bytes as each thing that forming reads, which must not panic.
 pub fn fuzz(bytes: &[u8]) {
     if let Ok(contact) = frame::decode::<Contact>(bytes) {
-        contact.targets(&contact);
+        contact.is_beside(&contact);
     }
     let _ = pollster::block_on(frame::read::<Arrival>(&mut &*bytes));
     if let Ok(Ok((roster, _))) = frame::decode(bytes).map(Reply::open)
         && !roster.members.is_empty()
     {
-        roster.name(0);
+        roster.ranks_and_cores(0);
     }
 }

@@ -1,8 +1,8 @@
 //! Choosing the settings for a group.
 
 use crate::{
-    Group, Result, Transport, blocking,
-    bootstrap::{self, Request},
+    Group, Mesh, Result, Transport, blocking,
+    bootstrap::Request,
     rendezvous::IntoStore,
     types::Tuning,
     types::settings::{FOREVER, Secret, Settings},
@@ -24,8 +24,10 @@ use std::{fmt, marker::PhantomData, ops::RangeInclusive, time::Duration};
 /// ```
 #[must_use]
 pub struct Builder<G = Group> {
-    rank: usize,
-    size: usize,
+    /// The rank and the size, unless the launcher is to give them.
+    place: Option<(usize, usize)>,
+    /// A name that goes before the launcher's.
+    job: Option<String>,
     /// A variable that does not parse is reported on connecting.
     settings: Result<Settings>,
     makes: PhantomData<fn() -> G>,
@@ -33,7 +35,12 @@ pub struct Builder<G = Group> {
 
 impl<G> Builder<G> {
     pub(crate) fn new(rank: usize, size: usize) -> Self {
-        Self { rank, size, settings: Settings::from_env(), makes: PhantomData }
+        Self {
+            place: Some((rank, size)),
+            job: None,
+            settings: Settings::from_env(),
+            makes: PhantomData,
+        }
     }
 
     fn set(mut self, change: impl FnOnce(&mut Settings)) -> Self {
@@ -45,7 +52,7 @@ impl<G> Builder<G> {
 
     /// The name that keeps this job apart from others in the store (`ALLHANDS_JOB`, else `default`).
     pub fn job(self, name: impl Into<String>) -> Self {
-        self.set(|it| it.job = name.into())
+        Self { job: Some(name.into()), ..self }
     }
 
     /// How ranks on one host exchange data (`ALLHANDS_TRANSPORT`).
@@ -112,23 +119,58 @@ impl<G> Builder<G> {
         self.set(|it| it.min_size = ranks)
     }
 
+    /// When TCP links are made (`ALLHANDS_MESH`). Without it, a group of up to 64 hosts makes all of
+    /// them as it forms or regroups, and any other makes each on first use. All ranks must choose the
+    /// same.
+    pub fn mesh(self, mesh: Mesh) -> Self {
+        self.set(|it| it.mesh = Some(mesh))
+    }
+
+    /// For a process that joins: asks for the place of a rank that was lost, by its number when the
+    /// group was last whole (`ALLHANDS_REPLACES`). Once all such ranks are replaced, everyone has that
+    /// number again, so sharded state can stay where it is.
+    pub fn replaces(self, rank: usize) -> Self {
+        self.set(|it| it.replaces = Some(rank))
+    }
+
     #[doc(hidden)]
     pub fn tuning(self, tuning: Tuning) -> Self {
         self.set(|it| it.tuning = tuning)
     }
 
-    fn request(self, store: impl IntoStore, joins: bool) -> Result<Request> {
+    /// With no `store`, the environment says where to meet and whether to join.
+    fn request(self, store: Option<impl IntoStore>, joins: bool) -> Result<Request> {
         let settings = self.settings?;
-        let store = Some(store.into_store(settings.secret())?);
-        Ok(Request { rank: self.rank, size: self.size, settings, store, joins })
+        let store = store.map(|store| store.into_store(settings.secret())).transpose()?;
+        Request::new(self.place, self.job, settings, store, joins)
     }
 }
 
 impl Builder<Group> {
+    /// Starts the settings for the rank and size that the launcher's variables describe, so that code
+    /// can add to them.
+    ///
+    /// ```
+    /// let limit = std::time::Duration::from_secs(60);
+    /// let group = allhands::Builder::from_env().timeout(limit).blocking().form()?;
+    /// # Ok::<(), allhands::Error>(())
+    /// ```
+    pub fn from_env() -> Self {
+        Self { place: None, ..Self::new(0, 1) }
+    }
+
     /// The same settings, for a [`blocking::Group`].
     pub fn blocking(self) -> blocking::Builder {
-        Builder { rank: self.rank, size: self.size, settings: self.settings, makes: PhantomData }
+        Builder { place: self.place, job: self.job, settings: self.settings, makes: PhantomData }
     }
+
+    /// Like [`connect`](Self::connect), through the store that the launcher or `ALLHANDS_STORE` names.
+    /// With `ALLHANDS_JOIN=1` it [joins](Self::join).
+    pub fn form(self) -> impl Future<Output = Result<Group>> + Send + use<> {
+        let request = self.request(None::<&str>, false);
+        async { Group::form(request?, false).await }
+    }
+
     /// Finds the other ranks through `store`, and connects to all of them.
     ///
     /// # Errors
@@ -140,8 +182,8 @@ impl Builder<Group> {
         self,
         store: S,
     ) -> impl Future<Output = Result<Group>> + Send + use<S> {
-        let request = self.request(store, false);
-        async { bootstrap::form(request?, false).await }
+        let request = self.request(Some(store), false);
+        async { Group::form(request?, false).await }
     }
 
     /// Asks to join a job that is running, and waits until its members [`grow`](Group::grow). The
@@ -156,36 +198,42 @@ impl Builder<Group> {
         self,
         store: S,
     ) -> impl Future<Output = Result<Group>> + Send + use<S> {
-        let request = self.request(store, true);
-        async { bootstrap::form(request?, false).await }
+        let request = self.request(Some(store), true);
+        async { Group::form(request?, false).await }
     }
 }
 
 impl Builder<blocking::Group> {
+    /// Connects through the store that the environment names. It fails as the async form does.
+    pub fn form(self) -> Result<blocking::Group> {
+        blocking::Group::form(self.request(None::<&str>, false)?)
+    }
+
     /// Finds the other ranks through `store`, and connects to all of them. It fails as the async
     /// form does.
     pub fn connect(self, store: impl IntoStore) -> Result<blocking::Group> {
-        blocking::Group::form(self.request(store, false)?)
+        blocking::Group::form(self.request(Some(store), false)?)
     }
 
     /// Asks to join a job that is running, and waits until its members admit it. It fails as the
     /// async form does.
     pub fn join(self, store: impl IntoStore) -> Result<blocking::Group> {
-        blocking::Group::form(self.request(store, true)?)
+        blocking::Group::form(self.request(Some(store), true)?)
     }
 }
 
 impl<G> Clone for Builder<G> {
     fn clone(&self) -> Self {
-        Self { settings: self.settings.clone(), ..*self }
+        Self { job: self.job.clone(), settings: self.settings.clone(), ..*self }
     }
 }
 
 impl<G> fmt::Debug for Builder<G> {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         out.debug_struct("Builder")
-            .field("rank", &self.rank)
-            .field("size", &self.size)
+            .field("rank", &self.place.map(|(rank, _)| rank))
+            .field("size", &self.place.map(|(_, size)| size))
+            .field("job", &self.job)
             .field("settings", &self.settings)
             .finish()
     }

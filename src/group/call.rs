@@ -3,11 +3,12 @@
 use super::{Group, Options};
 use crate::{
     Error, ErrorKind, Result,
-    monitor::{Evidence, Mode},
+    monitor::Evidence,
     progress::{Fault, Flow, Steps},
     types::signature::{Operation, Signature},
 };
 use futures_util::future::BoxFuture;
+use std::time::Duration;
 
 /// A call in progress. If this is dropped before it ends, the call was cancelled.
 pub(crate) struct Call<'a> {
@@ -19,61 +20,75 @@ pub(crate) struct Call<'a> {
 }
 
 impl Group {
-    /// Starts a collective call, or a message if `operation` is one. `bytes` is for the timeline.
-    #[inline]
-    pub(crate) fn begin(
+    /// Starts a collective call. `bytes` is for the timeline.
+    #[inline(always)]
+    pub(crate) async fn begin(
+        &mut self,
+        options: Options,
+        signature: Signature,
+        operation: Operation,
+        bytes: usize,
+    ) -> Result<Call<'_>> {
+        let call = self.enter(options, signature, operation, bytes)?;
+        if call.group.engine.unattached.is_some() {
+            Box::pin(call.attach()).await
+        } else {
+            Ok(call)
+        }
+    }
+
+    /// The same with no wait for shared memory, or else the start of a message.
+    #[inline(always)]
+    pub(super) fn enter(
         &mut self,
         options: Options,
         mut signature: Signature,
         operation: Operation,
         bytes: usize,
     ) -> Result<Call<'_>> {
-        let progress = &self.engine.idler.watch.progress;
-        if progress.has_failed() || !progress.is_idle() {
+        let Self { engine, usual, .. } = self;
+        engine.waiting.label = options.label.or_else(|| usual.label.clone());
+        engine.waiting.since = None;
+        let scope = &engine.waiting.scope;
+        if scope.has_failed() || !scope.activities.is_idle() || !scope.is_ours() {
             return Err(self.refuse(operation));
         }
-        let timeout_ms = options.timeout_ms.unwrap_or(self.timeout_ms);
-        self.serial += 1;
         if operation.is_message() {
-            progress.begin(self.serial, Mode::Message, timeout_ms);
+            scope.activities.hold();
         } else {
-            if let Some(label) = options.label().filter(|_| self.seat.settings.check_labels) {
-                signature = signature.label(label);
+            if let Some(label) =
+                engine.waiting.label.as_ref().filter(|_| self.context.settings.check_labels)
+            {
+                signature = signature.label(label.as_str());
             }
             signature.0[0] = self.number;
             self.number += 1;
-            progress.enter(self.serial, signature, timeout_ms);
-            self.engine.enter(signature, operation.synchronises());
+            scope.activities.enter(signature, options.limit.unwrap_or(usual.limit));
+            engine.enter(signature, operation.synchronises());
         }
-        self.engine.idler.since = None;
         if let Some(recorder) = &mut self.recorder {
-            options.label.into_iter().for_each(|label| recorder.label(label));
+            self.engine.waiting.label.iter().for_each(|label| recorder.label(label.clone()));
             recorder.enter();
         }
         Ok(Call { group: self, operation, bytes, committed: true })
     }
 
     #[cold]
-    fn refuse(&mut self, operation: Operation) -> Error {
+    pub(super) fn refuse(&mut self, operation: Operation) -> Error {
         // Without a verdict, the last call's future was leaked.
         self.cancel();
-        self.engine.idler.since = None;
         let mut signature = Signature::new(operation);
         signature.0[0] = if operation.is_message() { 0 } else { self.number };
         self.poisoned(&signature.title())
     }
 
     fn cancel(&mut self) {
-        let deed = format!(
-            "cancelled a call by dropping its future, in or after {}",
-            self.engine.signature.title()
-        );
-        let deed = if std::thread::panicking() {
-            format!("panicked in {}", self.engine.signature.title())
-        } else {
-            deed
+        let call = self.scope().title(self.engine.signature.title(), None);
+        let reason = match std::thread::panicking() {
+            true => format!("panicked in {call}"),
+            false => format!("cancelled a call by dropping its future, in or after {call}"),
         };
-        self.watch().report(Evidence::Proof(ErrorKind::Cancelled, vec![self.rank()], deed));
+        self.scope().report(Evidence::Proof(ErrorKind::Cancelled, vec![self.rank()], reason));
     }
 
     /// Fails the group for a cause that this rank has found between calls.
@@ -82,24 +97,23 @@ impl Group {
         &mut self,
         kind: ErrorKind,
         culprits: Vec<usize>,
-        deed: String,
+        reason: String,
         call: &str,
     ) -> Error {
-        self.engine.idler.since = None;
-        self.watch().report(Evidence::Proof(kind, culprits, deed));
+        self.engine.waiting.since = None;
+        self.scope().report(Evidence::Proof(kind, culprits, reason));
         self.poisoned(call)
     }
 
     /// The group's first error, which is made now if there is none yet.
     pub(super) fn poisoned(&mut self, call: &str) -> Error {
+        let (scope, waiting) = (self.scope(), &self.engine.waiting);
+        if scope.is_ours() {
+            self.flush_record();
+        }
         // Before its first park a call has waited some microseconds at most.
-        let waited = self.engine.idler.since.map_or(0.0, |since| since.elapsed().as_secs_f64());
-        let forked = || Error::new(ErrorKind::System, "a group does not survive a fork");
-        let cause = self.watch().failure().unwrap_or_else(forked);
-        self.flush_record();
-        self.poison
-            .get_or_insert_with(|| cause.during(format_args!("{call} failed after {waited:.3}s")))
-            .clone()
+        let waited = waiting.since.map_or(Duration::ZERO, |since| since.elapsed());
+        scope.poisoned(&scope.title(call, waiting.label.as_ref()), waited)
     }
 
     #[inline]
@@ -153,6 +167,13 @@ pub(super) fn check_length(
 }
 
 impl Call<'_> {
+    async fn attach(self) -> Result<Self> {
+        match self.group.engine.attach().await {
+            Ok(_) => Ok(self),
+            Err(fault) => Err(self.fail(fault).await),
+        }
+    }
+
     /// Ends the call at once if nothing more is to do, as is usual.
     #[inline]
     pub fn finish_now(&mut self) -> bool {
@@ -172,7 +193,7 @@ impl Call<'_> {
         }
     }
 
-    /// Ends the call. A fault goes to the watch, and the error is its verdict.
+    /// Ends the call. A fault goes to the monitor, and the error is its verdict.
     pub async fn finish<T>(mut self, flow: Flow<T>) -> Result<T> {
         let value = match flow {
             Ok(value) => value,
@@ -180,7 +201,7 @@ impl Call<'_> {
         };
         self.end();
         if self.record(true) {
-            self.group.watch().progress.end();
+            self.group.scope().activities.end();
             self.group.exchange_timings_boxed().await?;
         }
         Ok(value)
@@ -197,17 +218,8 @@ impl Call<'_> {
         )
     }
 
-    async fn fail(mut self, mut fault: Fault) -> Error {
-        while let Some(evidence) = fault.0.take() {
-            self.group.watch().report(*evidence);
-            // Nothing is subscribed, so only the watch ends this.
-            while self.group.watch().is_ours() {
-                if let Err(next) = self.group.engine.idler.park().await {
-                    fault = next;
-                    break;
-                }
-            }
-        }
+    async fn fail(mut self, fault: Fault) -> Error {
+        fault.settle(self.group.scope()).await;
         self.committed = false;
         self.record(false);
         let title = if self.operation.is_message() {
@@ -225,6 +237,6 @@ impl Drop for Call<'_> {
         if self.committed {
             self.group.cancel();
         }
-        self.group.watch().progress.end();
+        self.group.scope().activities.end();
     }
 }

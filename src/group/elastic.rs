@@ -1,17 +1,31 @@
 //! Going on without some ranks, and taking in new ones.
 
-use super::{Group, Seat, call::check};
+use super::{Group, Options, call::check};
 use crate::{
     Error, ErrorKind, Op, Quorum, Result,
     algorithms::broadcast,
-    bootstrap::Reception,
-    monitor::{Attempt, Family},
+    bootstrap::JoinQueue,
+    monitor::Attempt,
     progress::Fault,
-    runtime::roster::{MAX_SIZE, Member},
+    runtime::{
+        self,
+        roster::{MAX_SIZE, Member, Roster},
+    },
     types::signature::{Operation, Signature},
 };
 use bytemuck::bytes_of_mut;
 use std::{sync::Arc, time::Duration};
+
+/// What [`Group::admit`] did.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Admission {
+    /// The ranks that have joined, in ascending order.
+    pub joined: Vec<usize>,
+    /// Whether the group is a new one, in which ranks may have other numbers. That can be so though
+    /// nobody has joined, if the newcomers failed meanwhile.
+    pub regrouped: bool,
+}
 
 /// What rank 0 tells the others in place of a number of newcomers.
 const TOO_FEW: u64 = u64::MAX;
@@ -32,28 +46,34 @@ impl Group {
     ///
     /// # Cancel safety
     /// After a drop the group is poisoned, and `shrink` can be called again.
-    pub async fn shrink(&mut self) -> Result<()> {
+    pub fn shrink(&mut self) -> impl Future<Output = Result<()>> {
         let options = self.claim_options();
-        // With no failure yet, this shows a rank that left, or that makes another call, to all.
-        let _ = self.run_barrier(options, Operation::Shrink).await;
-        self.next.timeout_ms = options.timeout_ms;
-        // Ranks that wait for this one in a related group must come here too.
-        self.watch().fail_family();
-        self.regroup(Vec::new()).await.map_err(|error| error.during("shrink failed"))
+        async move {
+            check(self.scope().attendants.is_none(), Operation::Shrink, || {
+                "a started call cannot regroup; shrink the group that started it".into()
+            })?;
+            let window = options.limit.unwrap_or(self.usual.limit).time();
+            // With no failure yet, this shows a rank that left, or that makes another call, to all.
+            let _ = self.run_barrier(options, Operation::Shrink).await;
+            self.regroup(Vec::new(), window).await.map_err(|error| error.during("shrink failed"))
+        }
     }
 
-    /// Admits the processes that are waiting to [join](crate::Builder::join), as the highest ranks,
-    /// and returns how many. With nobody waiting it costs a broadcast of 8 bytes.
+    /// Admits the processes that are waiting to [join](crate::Builder::join), and returns how
+    /// many. They become the highest ranks, unless they [replace](crate::Builder::replaces) others.
+    /// With nobody waiting it costs a broadcast of 8 bytes.
     ///
     /// Newcomers can apply from the first call on. Ranks that fail meanwhile are left out, as in
     /// [`shrink`](Self::shrink), whose errors and cancel safety apply. It returns 0 only if the group
-    /// is unchanged: if it regrouped and every newcomer was lost, it returns 1.
+    /// is unchanged: if it regrouped and every newcomer was lost, it returns 1. [`admit`](Self::admit)
+    /// tells the two apart.
     ///
     /// # Errors
     /// Also [`ErrorKind::Argument`] if newcomers wait while a message has been sent and not received,
     /// since it would be lost. The group stays usable, and the newcomers go on waiting.
-    pub async fn grow(&mut self) -> Result<usize> {
-        self.admit(None).await
+    pub fn grow(&mut self) -> impl Future<Output = Result<usize>> {
+        let admission = self.admit(None);
+        async { admission.await.map(Admission::count) }
     }
 
     /// Like [`grow`](Self::grow), but waits for newcomers. The `quorum` counts the members too: it
@@ -62,8 +82,16 @@ impl Group {
     ///
     /// # Errors
     /// Also [`ErrorKind::NoQuorum`] if they do not make up the minimum, which leaves the group usable.
-    pub async fn grow_to(&mut self, quorum: Quorum) -> Result<usize> {
-        self.admit(Some(quorum)).await
+    pub fn grow_to(&mut self, quorum: Quorum) -> impl Future<Output = Result<usize>> {
+        let admission = self.admit(Some(quorum));
+        async { admission.await.map(Admission::count) }
+    }
+
+    /// Like [`grow`](Self::grow), or with a `quorum` like [`grow_to`](Self::grow_to), but says who has
+    /// joined and whether the group has changed.
+    pub fn admit(&mut self, quorum: Option<Quorum>) -> impl Future<Output = Result<Admission>> {
+        let options = self.claim_options();
+        self.run_admit(options, quorum)
     }
 
     /// For each rank, its number before the last `shrink` or `grow` that changed the group, or `None`
@@ -84,25 +112,31 @@ impl Group {
         async { all.await.map(|[nobody, least]| (nobody == 0).then_some(least)) }
     }
 
-    async fn admit(&mut self, quorum: Option<Quorum>) -> Result<usize> {
-        let (mut options, operation, size) = (self.claim_options(), Operation::Grow, self.size());
-        check(self.seat.store.is_some(), operation, || {
+    async fn run_admit(
+        &mut self,
+        mut options: Options,
+        quorum: Option<Quorum>,
+    ) -> Result<Admission> {
+        let (operation, size) = (Operation::Grow, self.size());
+        check(self.context.store.is_some(), operation, || {
             "only a group that was formed through a store can grow".into()
         })?;
         self.lineage.elastic = true;
-        self.open_reception();
-        let window = quorum.map_or(0, |quorum| super::milliseconds(quorum.window()));
-        options.timeout_ms = Some(options.timeout_ms.unwrap_or(self.timeout_ms) + window);
-        let call = self.begin(options, Signature::new(operation), operation, 0)?;
+        self.open_join_queue();
+        let limit = options.limit.unwrap_or(self.usual.limit);
+        options.limit = Some(limit.extended(quorum.map_or(Duration::ZERO, |it| it.window())));
+        let call = self.begin(options, Signature::new(operation), operation, 0).await?;
         let flow = async {
-            let watch = call.group.watch().clone();
-            let mut newcomers = match (&call.group.lineage.reception, quorum) {
-                (Some(reception), Some(quorum)) => {
-                    let (round, watching) = (reception.collect(size, quorum), watch.clone());
-                    let wait = async move { Ok(tokio::select! { came = round => Some(came), () = watching.trouble() => None }) };
-                    watch.endpoint.run(wait).await.ok().flatten().ok_or(Fault::VERDICT)?
+            let scope = call.group.scope().clone();
+            let mut newcomers = match (&call.group.lineage.join_queue, quorum) {
+                (Some(queue), Some(quorum)) => {
+                    let round = queue.collect(size, quorum);
+                    tokio::select! {
+                        came = scope.monitor.endpoint.run(async { Ok(round.await) }) => came.ok().flatten(),
+                        () = scope.trouble() => return Err(Fault::VERDICT),
+                    }
                 }
-                (reception, _) => Some(reception.as_ref().map(Reception::waiting).unwrap_or_default()),
+                (queue, _) => Some(queue.as_ref().map(JoinQueue::waiting).unwrap_or_default()),
             };
             newcomers.iter_mut().for_each(|newcomers| newcomers.truncate(MAX_SIZE - size));
             let mut count = newcomers.as_ref().map_or(TOO_FEW, |newcomers| newcomers.len() as u64);
@@ -111,7 +145,7 @@ impl Group {
         }
         .await;
         match call.finish(flow).await? {
-            (0, _) => Ok(0),
+            (0, _) => Ok(Admission::default()),
             (TOO_FEW, _) => {
                 let text = format!(
                     "too few processes came to make a group of {}",
@@ -120,60 +154,64 @@ impl Group {
                 Err(Error::new(ErrorKind::NoQuorum, text).during("grow_to failed"))
             }
             (_, newcomers) => {
-                let unreceived = self.allreduce_one(self.unreceived, Op::Sum).await?;
+                let unreceived = self.allreduce_one(self.queues.balance(), Op::Sum).await?;
                 check(unreceived == 0, operation, || {
                     format!("newcomers wait, but {unreceived} sent messages must be received first")
                 })?;
-                self.regroup(newcomers).await.map_err(|error| error.during("grow failed"))?;
-                Ok(self.lineage.former.iter().filter(|former| former.is_none()).count().max(1))
+                let regrouped = self.regroup(newcomers, limit.time()).await;
+                regrouped.map_err(|error| error.during("grow failed"))?;
+                let joined = (0..self.size()).filter(|&rank| self.lineage.former[rank].is_none());
+                Ok(Admission { joined: joined.collect(), regrouped: true })
             }
         }
     }
 
-    fn open_reception(&mut self) {
-        if let (Some(store), None, true) =
-            (&self.seat.store, &self.lineage.reception, self.lineage.elastic && self.rank() == 0)
-        {
-            self.lineage.reception = Some(Reception::open(&self.seat, store.clone()));
+    pub(super) fn open_join_queue(&mut self) {
+        let (context, lineage) = (&self.context, &mut self.lineage);
+        let hosts = lineage.elastic && self.topology.all.me == 0;
+        match (&context.store, lineage.join_queue.take()) {
+            (Some(store), None) if hosts => {
+                let (endpoint, settings) = (context.runtime.endpoint(), &context.settings);
+                lineage.join_queue =
+                    Some(JoinQueue::open(endpoint.clone(), settings.clone(), store.clone()));
+            }
+            // A replacement has taken rank 0, and writes its own record.
+            (_, Some(queue)) if !hosts => queue.abandon(),
+            (_, queue) => lineage.join_queue = queue,
         }
     }
 
     /// Agrees on the next group and forms it, again and again if ranks fail meanwhile.
-    pub(crate) async fn regroup(&mut self, mut newcomers: Vec<Member>) -> Result<()> {
-        let window = Duration::from_millis(self.next.timeout_ms.take().unwrap_or(self.timeout_ms));
+    pub(super) async fn regroup(
+        &mut self,
+        mut newcomers: Vec<Member>,
+        window: Duration,
+    ) -> Result<()> {
         let mut fruitless = 0;
         loop {
-            let (watch, size) = (self.watch().clone(), self.size());
-            let attempt = Attempt {
-                window,
-                min_size: self.seat.settings.min_size,
-                newcomers: std::mem::take(&mut newcomers),
-            };
+            let (scope, size) = (self.scope().clone(), self.size());
+            let min_size = self.context.settings.min_size;
+            let attempt = Attempt { window, min_size, newcomers: std::mem::take(&mut newcomers) };
             // The others may decide whatever becomes of this attempt, so this group takes no more calls.
-            watch.progress.begin(0, crate::monitor::Mode::Regrouping, 0);
-            let agreeing = watch.clone();
-            let plan = watch.endpoint.run(async move { agreeing.regroup(attempt).await }).await?;
-            let kept = plan.kept.iter().map(|&rank| watch.roster.members[rank].clone());
-            let roster =
-                Arc::new(watch.roster.derive(b"regroup", kept.chain(plan.newcomers).collect()));
-            let is_root = Arc::ptr_eq(&self.seat.census, &watch.roster);
-            let seat = Seat {
-                census: if is_root { roster.clone() } else { self.seat.census.clone() },
-                ..self.seat.clone()
-            };
-            let mut next = Self::unformed(seat, roster.clone(), Family::default())?;
-            if watch.may_be_given_up() {
-                next.watch().doubt();
+            scope.activities.hold();
+            let (kept, newcomers) = scope.regroup(attempt).await?;
+            let kept = kept.into_iter().map(|rank| (Some(rank), scope.member(rank).clone()));
+            let (former, members): (Vec<_>, Vec<_>) =
+                arrange(kept.collect(), newcomers).into_iter().unzip();
+            let id = runtime::derive_id(scope.id, members.iter().map(|member| member.contact.id));
+            let roster = Arc::new(Roster { id, members });
+            let mut context = self.context.clone();
+            if Arc::ptr_eq(&context.census, &scope.monitor.roster) && scope.is_whole_job() {
+                context.census = roster.clone();
             }
+            let mut next = Self::of_job(context, roster.clone(), Some(&former))?;
+            next.scope().monitor.succeed(self.membership.clone());
             next.lineage = std::mem::take(&mut self.lineage);
-            *next.lineage.watch.lock() = Arc::downgrade(next.watch());
+            *next.lineage.scope.lock() = Arc::downgrade(next.scope());
             *self = next;
-            self.lineage
-                .reception
-                .iter()
-                .for_each(|reception| reception.welcome(&roster, &plan.kept));
-            self.open_reception();
-            let Err(error) = self.wire().await else { return Ok(()) };
+            self.lineage.join_queue.iter().for_each(|queue| queue.welcome(&roster, &former));
+            self.open_join_queue();
+            let Err(error) = self.connect().await else { return Ok(()) };
             // Ranks that are all alive but cannot connect would go round for ever.
             fruitless = if self.size() < size { 0 } else { fruitless + 1 };
             if fruitless == 3 {
@@ -181,9 +219,32 @@ impl Group {
             }
         }
     }
+}
 
-    pub(crate) fn mark_joined(&mut self, former: Vec<Option<usize>>) {
-        (self.lineage.elastic, self.lineage.former) = (true, former);
-        self.open_reception();
+impl Admission {
+    fn count(self) -> usize {
+        self.joined.len().max(self.regrouped.into())
     }
+}
+
+/// Orders the next group, each member with its rank in the last. A newcomer that asks for a home
+/// which is free goes there, and any other to the end, after which everyone is at home.
+fn arrange(
+    mut members: Vec<(Option<usize>, Member)>,
+    newcomers: Vec<Member>,
+) -> Vec<(Option<usize>, Member)> {
+    let mut others = Vec::new();
+    for newcomer in newcomers {
+        let at = members.partition_point(|(_, member)| member.home < newcomer.home);
+        match newcomer.home.is_some() && members.get(at).is_none_or(|it| it.1.home != newcomer.home)
+        {
+            true => members.insert(at, (None, newcomer)),
+            false => others.push((None, newcomer)),
+        }
+    }
+    if !others.is_empty() {
+        members.append(&mut others);
+        members.iter_mut().enumerate().for_each(|(rank, (_, member))| member.home = Some(rank));
+    }
+    members
 }

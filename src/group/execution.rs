@@ -81,7 +81,7 @@ impl Group {
         reduction: &Reduction<'_>,
     ) -> Result<()> {
         let plan = select::allreduce(&self.topology, output.len(), reduction);
-        let mut call = self.begin(options, signature.plan(plan), operation, output.len())?;
+        let mut call = self.begin(options, signature.plan(plan), operation, output.len()).await?;
         let (mut steps, ..) = call.group.steps_with_lists(input, output);
         let flow = if allreduce::quick_draft(&mut steps, plan) {
             let flow = match steps.post(0) {
@@ -105,7 +105,7 @@ impl Group {
         let lengths = request.output.buffers().map(<[u8]>::len);
         let signature =
             request.signature().length(request.length(bytes)).counts(lengths).plan(plan);
-        let call = self.begin(options, signature, request.operation, bytes)?;
+        let call = self.begin(options, signature, request.operation, bytes).await?;
         let mut buffers = match request.output {
             Bytes::Whole(buffer) => vec![(bytes, buffer)],
             Bytes::List(buffers) => buffers,
@@ -126,7 +126,7 @@ impl Group {
         let reduction = request.reduction(self)?;
         let plan = select::reduce(&self.topology, bytes, &reduction);
         let signature = request.signature().length(request.length(bytes)).root(root).plan(plan);
-        let call = self.begin(options, signature, operation, bytes)?;
+        let call = self.begin(options, signature, operation, bytes).await?;
         let (mut steps, ..) = call.group.steps_with_lists(None, request.output);
         let flow = reduce::to_root(&mut steps, plan, &reduction, root).await;
         call.finish(flow).await
@@ -149,7 +149,7 @@ impl Group {
             (request.input_length().max(request.output.len()), request.reduction(self)?);
         let plan = select::reduce_scatter(&self.topology);
         let signature = division.sign(&request, &self.offsets[0]).plan(plan);
-        let call = self.begin(options, signature, request.operation, bytes)?;
+        let call = self.begin(options, signature, request.operation, bytes).await?;
         let (mut steps, [offsets, _], _) =
             call.group.steps_with_lists(request.input, request.output);
         let flow = reduce::scatter(&mut steps, plan, &reduction, division.spans(offsets)).await;
@@ -164,7 +164,7 @@ impl Group {
         })?;
         let plan = select::scan(&self.topology, bytes, &reduction);
         let signature = request.signature().length(request.length(bytes)).plan(plan);
-        let call = self.begin(options, signature, operation, bytes)?;
+        let call = self.begin(options, signature, operation, bytes).await?;
         let (mut steps, ..) = call.group.steps_with_lists(None, request.output);
         let flow = scan::run(&mut steps, plan, &reduction, inclusive).await;
         if let (Some((scalar, op)), false, 0) =
@@ -184,7 +184,7 @@ impl Group {
         self.check_rank(operation, "root", root)?;
         let plan = select::broadcast(&self.topology, bytes);
         let signature = request.signature().length(request.length(bytes)).root(root).plan(plan);
-        let call = self.begin(options, signature, operation, bytes)?;
+        let call = self.begin(options, signature, operation, bytes).await?;
         let (mut steps, ..) = call.group.steps_with_lists(None, request.output);
         let flow = broadcast::run(&mut steps, plan, root).await;
         call.finish(flow).await
@@ -202,7 +202,7 @@ impl Group {
         let division = request.divide(place, Some(whole), part, counts)?;
         let plan = select::allgather(&self.topology, bytes);
         let signature = division.sign(&request, &self.offsets[0]).plan(plan);
-        let mut call = self.begin(options, signature, request.operation, bytes)?;
+        let mut call = self.begin(options, signature, request.operation, bytes).await?;
         let (mut steps, [offsets, _], _) =
             call.group.steps_with_lists(request.input, request.output);
         let flow = allgather::run(&mut steps, plan, division.spans(offsets)).await;
@@ -221,7 +221,7 @@ impl Group {
             ((place.0 == root).then_some(whole), (request.counts, &mut self.offsets[0]));
         let division = request.divide(place, whole, Some(("the input", bytes)), counts)?;
         let signature = division.sign(&request, &self.offsets[0]).root(root).plan(select::DIRECT);
-        let call = self.begin(options, signature, operation, bytes)?;
+        let call = self.begin(options, signature, operation, bytes).await?;
         let input = request.input.or(Some(NOTHING));
         let (mut steps, [offsets, _], _) = call.group.steps_with_lists(input, request.output);
         let flow = exchange::gather(&mut steps, division.spans(offsets), root).await;
@@ -242,7 +242,7 @@ impl Group {
         let total = division.spans(&self.offsets[0]).across(0..place.1).len();
         let plan = select::scatter(&self.topology, total);
         let signature = division.sign(&request, &self.offsets[0]).root(root).plan(plan);
-        let call = self.begin(options, signature, operation, bytes)?;
+        let call = self.begin(options, signature, operation, bytes).await?;
         let (mut steps, [offsets, _], _) = call.group.steps_with_lists(Some(input), request.output);
         let flow = exchange::scatter(&mut steps, plan, division.spans(offsets), root).await;
         call.finish(flow).await
@@ -261,7 +261,7 @@ impl Group {
             request.divide(place, Some(("the output", &request.output)), None, (None, offsets))?;
         }
         let signature = request.signature().length(request.length(bytes)).plan(select::DIRECT);
-        let call = self.begin(options, signature, request.operation, bytes)?;
+        let call = self.begin(options, signature, request.operation, bytes).await?;
         let (mut steps, ..) = call.group.steps_with_lists(Some(input), request.output);
         let flow = exchange::alltoall(&mut steps, division.spans(&[]), division.spans(&[])).await;
         call.finish(flow).await
@@ -279,7 +279,7 @@ impl Group {
         let (whole, counts) = (("the output", &request.output), (request.recv_counts, incoming));
         request.divide(place, Some(whole), Some(own), counts)?;
         let signature = request.signature().plan(select::DIRECT);
-        let call = self.begin(options, signature, request.operation, input.len())?;
+        let call = self.begin(options, signature, request.operation, input.len()).await?;
         let output = std::mem::replace(&mut request.output, Bytes::Whole(&mut []));
         let (mut steps, [outgoing, incoming], counts) =
             call.group.steps_with_lists(Some(input), output);

@@ -3,16 +3,10 @@
 use super::{Collective::*, Group, Options, Request};
 use crate::{
     Data, ErrorKind, Result,
-    progress::{Fault, Flow},
     types::{NoMemory, Received, signature::Operation, zeroed},
 };
 use bytemuck::cast_slice;
 use std::slice;
-
-/// A buffer for `count` elements that another rank has announced.
-pub(super) fn room_for<T: Data>(count: u64, me: usize) -> Flow<Vec<T>> {
-    zeroed(count).map_err(|lack| Fault::no_memory(me, lack))
-}
 
 impl Group {
     /// The other ranks are in the call that this one cannot make, so the group fails.

@@ -4,41 +4,45 @@ mod builder;
 mod call;
 mod elastic;
 mod execution;
+mod forming;
 mod gathering;
+mod mailbox;
 mod messaging;
 mod options;
-mod overlap;
 mod reductions;
 mod request;
 mod split;
+mod started;
+mod starting;
 mod stragglers;
 mod uneven;
 mod values;
+mod worker;
 
 pub use builder::Builder;
+pub use elastic::Admission;
+pub use mailbox::{Envelope, Mailbox};
 pub(crate) use options::Options;
-pub use overlap::Pending;
 pub use request::{Collective, Request};
+pub use started::{Pending, Started};
+pub(crate) use starting::Loans;
 
 use crate::{
-    Error, ErrorKind, Result,
-    bootstrap::{self, Reception},
-    monitor::{Evidence, Family, Watch},
-    progress::mailbox::Post,
-    progress::{Engine, Idler, Scratch, Topology},
-    rendezvous::Store,
-    runtime::Node,
-    runtime::roster::Roster,
+    ErrorKind, Result,
+    bootstrap::JoinQueue,
+    monitor::{Evidence, Limit, Membership, Scope},
+    progress::{Engine, Scratch, Topology, mailbox::Queues},
+    runtime::{Id, roster::Roster},
     stragglers::Recorder,
-    types::settings::{FOREVER, Settings},
+    types::Label,
 };
-use allhands_transports::Waiter;
+use forming::ProcessContext;
 use futures_util::FutureExt;
 use parking_lot::Mutex;
 use std::{
+    collections::HashMap,
     fmt,
     sync::{Arc, Weak},
-    time::Duration,
 };
 
 /// The ranks of a job, as one of them sees it: what Gloo calls a context and MPI a communicator.
@@ -76,51 +80,47 @@ use std::{
 /// exit as soon as its last call has returned.
 pub struct Group {
     pub(crate) engine: Engine,
-    pub(crate) seat: Seat,
-    pub(crate) post: Arc<Mutex<Post>>,
     pub(crate) recorder: Option<Box<Recorder>>,
     topology: Topology,
     /// The number of the next collective call.
     number: u64,
-    /// Counts collective calls and messages.
-    serial: u64,
-    /// The messages that this rank has sent, less those that it has received.
-    unreceived: i64,
-    timeout_ms: u64,
+    usual: Usual,
     /// For the next call.
     next: Options,
-    poison: Option<Error>,
     /// Reused by calls with uneven parts, and by `allreduce_many`.
     offsets: [Vec<usize>; 2],
     counts: [Vec<u64>; 2],
     pack: Scratch,
-    worker: Option<overlap::Worker>,
+    queues: Arc<Queues>,
+    /// Whether a [`Mailbox`] has been given out.
+    shares_queues: bool,
+    worker: Option<worker::Worker>,
+    /// How many subgroups have been made of each list of ranks.
+    subgroups: HashMap<Id, u64>,
     lineage: Lineage,
+    /// The goodbye goes out before the context lets go of the runtime.
+    membership: Arc<Membership>,
+    context: ProcessContext,
 }
 
-/// What a rank brings to every group that it is in.
+/// What holds for a call that is given no options.
 #[derive(Clone)]
-pub(crate) struct Seat {
-    pub node: Arc<Node>,
-    pub settings: Arc<Settings>,
-    /// Under the job's prefix. A group made by splitting has none.
-    pub store: Option<Arc<dyn Store>>,
-    /// All the ranks that may compete for cores: those of the group that was split, if any.
-    pub census: Arc<Roster>,
-    pub blocking: bool,
+struct Usual {
+    limit: Limit,
+    label: Option<Label>,
 }
 
 /// What outlives a regrouping.
 #[derive(Default)]
 struct Lineage {
-    /// The group as the user last knew it.
-    known: Option<Arc<Roster>>,
+    /// The group as the user last knew it: the job, and each rank's number there.
+    known: Option<(Arc<Roster>, Arc<[usize]>)>,
     former: Vec<Option<usize>>,
     /// Whether newcomers may apply.
     elastic: bool,
-    reception: Option<Reception>,
-    /// The current watch, for abort handles.
-    watch: Arc<Mutex<Weak<Watch>>>,
+    join_queue: Option<JoinQueue>,
+    /// The current scope, for abort handles.
+    scope: Arc<Mutex<Weak<Scope>>>,
 }
 
 impl Group {
@@ -130,7 +130,7 @@ impl Group {
     /// indexed Jobs. With `ALLHANDS_JOIN=1` it [joins](Builder::join) a running job. Otherwise it
     /// fails and cancels as [`Builder::connect`] does.
     pub async fn from_env() -> Result<Self> {
-        bootstrap::from_env(false).await
+        Builder::from_env().form().await
     }
 
     /// Starts the settings for `rank` in a group of `size`.
@@ -138,101 +138,9 @@ impl Group {
         Builder::new(rank, size)
     }
 
-    /// A group that is watched, and has no data links until it is wired.
-    pub(crate) fn unformed(seat: Seat, roster: Arc<Roster>, family: Family) -> Result<Self> {
-        let (endpoint, size) = (seat.node.endpoint(), roster.members.len());
-        let absent = || Error::new(ErrorKind::Corrupt, "this rank is not in its group's roster");
-        let rank = roster.rank_of(endpoint.contact().id).ok_or_else(absent)?;
-        let counted = seat.census.rank_of(endpoint.contact().id);
-        let (ranks, cores) = counted.map_or((1, 1), |rank| seat.census.ranks_and_cores(rank));
-        let cores = seat.settings.tuning.cores.unwrap_or(cores);
-        let watch = Watch::start(endpoint.clone(), roster, rank, family)?;
-        let mut waiter = Waiter::new(watch.bell.clone(), ranks.div_ceil(cores), endpoint.runtime())
-            .inspect_err(|_| watch.close(None))?;
-        waiter.set_blocking(seat.blocking);
-        let heads: Vec<usize> = (0..size).collect();
-        let (recorder, number, serial, next, poison, offsets, counts, pack, worker) =
-            Default::default();
-        Ok(Self {
-            topology: Topology::new(rank, &heads, &watch.roster, None, &seat.settings),
-            post: Post::start(&watch),
-            lineage: Lineage {
-                watch: Arc::new(Arc::downgrade(&watch).into()),
-                ..Lineage::default()
-            },
-            timeout_ms: milliseconds(seat.settings.timeout),
-            engine: Engine::new(Idler::new(waiter, watch), size),
-            seat,
-            recorder,
-            number,
-            serial,
-            unreceived: 0,
-            next,
-            poison,
-            offsets,
-            counts,
-            pack,
-            worker,
-        })
-    }
-
-    pub(crate) fn set_hosts(&mut self, heads: &[usize]) {
-        let (ranks, cores) = self.seat.census.ranks_and_cores(0);
-        let cores = self.seat.settings.tuning.cores.unwrap_or(cores);
-        let too_few = (ranks > cores).then_some(cores);
-        self.topology =
-            Topology::new(self.rank(), heads, &self.watch().roster, too_few, &self.seat.settings);
-    }
-
-    /// The last step of wiring.
-    pub(crate) fn formed(&mut self) -> Result<()> {
-        if self.engine.slots.is_none() && self.topology.largest_host == 1 {
-            self.set_hosts(&(0..self.size()).collect::<Vec<_>>());
-        }
-        let (watch, settings) = (self.watch().clone(), &self.seat.settings);
-        let known = self
-            .lineage
-            .known
-            .replace(watch.roster.clone())
-            .unwrap_or_else(|| watch.roster.clone());
-        self.lineage.former =
-            watch.roster.members.iter().map(|member| known.rank_of(member.contact.id)).collect();
-        let (folder, is_root) =
-            (settings.record.as_deref(), Arc::ptr_eq(&self.seat.census, &watch.roster));
-        let recorder = Recorder::new(
-            self.rank(),
-            self.size(),
-            settings.stragglers,
-            folder,
-            watch.roster.id,
-            is_root,
-        );
-        self.recorder = recorder
-            .map_err(|error| Error::from(error).during("cannot write to ALLHANDS_RECORD"))?
-            .map(Box::new);
-        let (flush, post, bell) = (
-            self.recorder.as_ref().and_then(|it| it.flusher()),
-            Arc::downgrade(&self.post),
-            watch.bell.clone(),
-        );
-        let chores = move || {
-            flush.iter().for_each(|flush| flush());
-            let moved = post
-                .upgrade()
-                .and_then(|post| Some(post.try_lock()?.relieve_senders()))
-                .unwrap_or(false);
-            if moved {
-                bell.ring();
-            }
-            moved
-        };
-        let _ = watch.chores.set(Box::new(chores));
-        Ok(())
-    }
-
     #[inline]
-    pub(crate) fn watch(&self) -> &Arc<Watch> {
-        &self.engine.idler.watch
+    pub(crate) fn scope(&self) -> &Arc<Scope> {
+        &self.engine.waiting.scope
     }
 
     /// This process's number in the group, from 0.
@@ -259,14 +167,8 @@ impl Group {
     }
 
     fn count_local(&self, below: usize) -> usize {
-        let members = &self.watch().roster.members;
-        members[..below].iter().filter(|member| member.place == members[self.rank()].place).count()
-    }
-
-    /// Gives the next call, and only that, its own timeout: `group.within(limit).barrier()`.
-    pub fn within(&mut self, limit: Duration) -> &mut Self {
-        self.next.timeout_ms = Some(milliseconds(limit));
-        self
+        let place = |rank| self.scope().member(rank).place;
+        (0..below).filter(|&rank| place(rank) == place(self.rank())).count()
     }
 
     /// Fails the group on every rank, which all learn who aborted and why. It does not wait.
@@ -276,11 +178,12 @@ impl Group {
 
     /// A way to [`abort`](Self::abort) from another thread, which ends a call in progress at once.
     pub fn abort_handle(&self) -> AbortHandle {
-        AbortHandle(self.lineage.watch.clone())
+        AbortHandle(self.lineage.scope.clone())
     }
 
     /// Leaves the group like a drop, but waits until its threads, sockets and keys in the store are
-    /// gone. It waits for no other rank, except in allreduces that were started and are unfinished.
+    /// gone. It waits for no other rank, except in calls and sends that were started and are
+    /// unfinished.
     ///
     /// # Errors
     /// Gives the group's failure, if it had one. A rank that only sent in its last call may learn of
@@ -289,18 +192,21 @@ impl Group {
     /// # Cancel safety
     /// Dropping the future drops the group.
     pub async fn close(mut self) -> Result<()> {
+        if !self.scope().is_ours() {
+            return Err(self.poisoned("close"));
+        }
         if let Some(worker) = self.worker.take() {
             worker.stop().await;
         }
-        let (node, failure) =
-            (self.seat.node.clone(), self.poison.take().or_else(|| self.watch().failure()));
-        if let Some(reception) = self.lineage.reception.take() {
-            let closing = reception.close();
-            node.endpoint().run(closing.map(Ok)).await?;
+        let options = self.claim_options();
+        self.queues.flush(&self.caller("close", options)).await;
+        let (runtime, failure) = (self.context.runtime.clone(), self.scope().failure());
+        if let Some(join_queue) = self.lineage.join_queue.take() {
+            runtime.endpoint().run(join_queue.close().map(Ok)).await?;
         }
         drop(self);
-        if let Some(node) = Arc::into_inner(node) {
-            node.stop().await;
+        if let Some(runtime) = Arc::into_inner(runtime) {
+            runtime.stop().await;
         }
         failure.map_or(Ok(()), Err)
     }
@@ -316,22 +222,20 @@ impl Group {
     }
 }
 
-fn milliseconds(limit: Duration) -> u64 {
-    limit.min(FOREVER).as_micros().div_ceil(1000) as u64
-}
-
 impl Drop for Group {
     fn drop(&mut self) {
-        if !self.watch().is_ours() {
-            return;
+        if !self.scope().is_ours() {
+            // Its thread is not in this process, and may have held a lock.
+            return std::mem::forget(self.worker.take());
         }
-        self.watch().close(std::thread::panicking().then(|| "it panicked".to_owned()));
+        self.scope().close();
+        self.queues.close();
         self.flush_record();
-        if let Some(reception) = self.lineage.reception.take() {
-            let (closing, node) = (reception.close(), self.seat.node.clone());
-            self.seat.node.endpoint().runtime().spawn(async move {
+        if let Some(join_queue) = self.lineage.join_queue.take() {
+            let (closing, runtime) = (join_queue.close(), self.context.runtime.clone());
+            self.context.runtime.endpoint().runtime().spawn(async move {
                 closing.await;
-                drop(node);
+                drop(runtime);
             });
         }
     }
@@ -348,16 +252,16 @@ impl fmt::Debug for Group {
 
 /// Aborts a group from any thread. It follows the group through `shrink` and `grow`.
 #[derive(Clone)]
-pub struct AbortHandle(Arc<Mutex<Weak<Watch>>>);
+pub struct AbortHandle(Arc<Mutex<Weak<Scope>>>);
 
 impl AbortHandle {
     /// See [`Group::abort`]. It does nothing once the group has failed or is gone. The reason is cut
     /// at 1,000 characters.
     pub fn abort(&self, reason: &str) {
-        let watch = self.0.lock().upgrade();
-        if let Some(watch) = watch {
-            let deed = format!("aborted: {reason:.1000}");
-            watch.report(Evidence::Proof(ErrorKind::Aborted, vec![watch.rank], deed));
+        let scope = self.0.lock().upgrade();
+        if let Some(scope) = scope {
+            let reason = format!("aborted: {reason:.1000}");
+            scope.report(Evidence::Proof(ErrorKind::Aborted, vec![scope.rank], reason));
         }
     }
 }

@@ -1,21 +1,39 @@
 //! What `within` and `label` ask of one call.
 
 use super::Group;
+use crate::{monitor::Limit, types::Label};
+use std::{sync::Arc, time::Duration};
 
-#[derive(Debug, Clone, Copy, Default)]
+#[derive(Debug, Clone, Default)]
 pub(crate) struct Options {
-    pub timeout_ms: Option<u64>,
-    pub label: Option<&'static str>,
-}
-
-impl Options {
-    #[inline]
-    pub fn label(&self) -> Option<&str> {
-        self.label
-    }
+    pub limit: Option<Limit>,
+    pub label: Option<Label>,
 }
 
 impl Group {
+    /// Gives the next call, and only that, its own timeout: `group.within(limit).barrier()`.
+    pub fn within(&mut self, limit: Duration) -> &mut Self {
+        self.next.limit = Some(Limit::within(limit));
+        self
+    }
+
+    /// Names the next call in errors, straggler reports and traces:
+    /// `group.label("gradients").allreduce(..)`.
+    ///
+    /// A report uses the labels that rank 0 gave. It tells 256 names apart, and puts any more
+    /// under `(other labels)`. With [`Builder::check_labels`](crate::Builder::check_labels), ranks that
+    /// give one call different labels get [`Mismatch`](crate::ErrorKind::Mismatch).
+    pub fn label(&mut self, label: &'static str) -> &mut Self {
+        self.next.label = Some(Label::Static(label));
+        self
+    }
+
+    /// Like [`label`](Self::label), for a name that is made at run time.
+    pub fn label_owned(&mut self, label: impl Into<Arc<str>>) -> &mut Self {
+        self.next.label = Some(Label::Shared(label.into()));
+        self
+    }
+
     /// Every public call does this before it returns its future, so that one with a bad argument, or
     /// one that is never polled, leaves nothing to the next.
     #[inline]

@@ -69,17 +69,6 @@ impl Drop for Paused<'_> {
 }
 
 impl Group {
-    /// Files the next call under `label` in straggler reports and traces, in place of the name of
-    /// its operation: `group.label("gradients").allreduce(..)`.
-    ///
-    /// A report uses the labels that rank 0 gave. It tells 256 names apart, and puts any more
-    /// under `(other labels)`. With [`Builder::check_labels`](crate::Builder::check_labels), ranks that
-    /// give one call different labels get [`ErrorKind::Mismatch`].
-    pub fn label(&mut self, label: &'static str) -> &mut Self {
-        self.next.label = Some(label);
-        self
-    }
-
     /// Reports how long this rank took over one step of its own, such as its compute time. The
     /// step's spread, longest less shortest, is charged to the rank with the longest.
     ///

@@ -45,7 +45,7 @@ impl Group {
         let (count, mut counts) = (input.len() as u64, vec![0_u64; self.size()]);
         let plan = select::allgather(&self.topology, size_of_val(&counts[..]));
         let signature = Request::of::<T>(Collective::Allgatherv).named(operation).signature();
-        let call = self.begin(options, signature.plan(plan), operation, size_of_val(input))?;
+        let call = self.begin(options, signature.plan(plan), operation, size_of_val(input)).await?;
         let (mut steps, [offsets, _], _) = call.group.steps_with_lists(None, Bytes::Whole(&mut []));
         let flow = async {
             let (count, all) = (Some(bytes_of(&count)), cast_slice_mut(&mut counts));
@@ -74,7 +74,7 @@ impl Group {
             let mut counts = vec![0_u64; if self.rank() == root { self.size() } else { 0 }];
             let signature = Request::of::<T>(Collective::Gatherv).named(operation).signature();
             let signature = signature.root(root).plan(select::DIRECT);
-            let call = self.begin(options, signature, operation, size_of_val(input))?;
+            let call = self.begin(options, signature, operation, size_of_val(input)).await?;
             let (mut steps, [offsets, _], _) =
                 call.group.steps_with_lists(None, Bytes::Whole(&mut []));
             let flow = async {
@@ -110,7 +110,7 @@ impl Group {
                 ((self.rank(), self.size()), (Some(send_counts), &mut self.offsets[0]));
             request.divide(place, Some(("the input", &Bytes::Whole(input))), None, counts)?;
             let signature = request.signature().plan(select::DIRECT);
-            let call = self.begin(options, signature, request.operation, input.len())?;
+            let call = self.begin(options, signature, request.operation, input.len()).await?;
             let (mut steps, [outgoing, incoming], counts) =
                 call.group.steps_with_lists(None, Bytes::Whole(&mut []));
             let flow = async {

@@ -1,18 +1,21 @@
 //! Agreeing on the next group: single-decree Paxos, with each rank's state as a gossiped note.
 //!
-//! Seeing a higher ballot is the prepare, and showing it as one's own is the promise. A quorum is
-//! every rank that remains, and they must outnumber those given up for silence. So two quorums can
-//! be disjoint only if each side gave up the other, and then at most one is the larger.
+//! Seeing a higher ballot is the prepare, and showing it as one's own is the promise. A quorum is a
+//! majority of the members that are not proven to have gone. A member's votes always arrive before
+//! that proof, so two quorums cannot decide differently although they count different members.
 
 use super::{
-    Time, detector,
+    Time,
+    detector::PATIENCE,
     gossip::Gossip,
-    notes::{Ballot, Body, Departure, Plan, Subject, Vote},
+    group::{Group, Stage},
+    notes::{Ballot, Body, Plan, Subject, Vote},
 };
-use crate::{
-    Error, ErrorKind, Quorum, Round, round::Event, runtime::roster::Member, types::error::ranks,
+use crate::{Error, ErrorKind, runtime::roster::Member, types::error::ranks};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
 };
-use std::{collections::BTreeMap, time::Duration};
 
 /// A living culprit may have hung, so it gets only this long to come.
 const CULPRIT_GRACE: Duration = Duration::from_secs(2);
@@ -31,37 +34,111 @@ pub(super) struct Agreement {
     /// The vote as the others have it, and its version.
     shown: (Vote, u64),
     attempt: Option<(Attempt, Time)>,
-    failure: Option<Error>,
+    /// When this rank last took up another's ballot, which then gets time to finish.
+    outbid: Option<Time>,
+    /// Why the attempt failed, and the ranks that were missing.
+    pub failure: Option<(Error, Vec<usize>)>,
 }
 
-pub(super) fn decision(gossip: &Gossip) -> Option<&Plan> {
-    match &gossip.note(Subject::Decision, 0)?.body {
-        Body::Decision(plan) => Some(plan),
-        _ => None,
+/// Tells those who regroup that this rank has dropped the group.
+pub(super) fn abstain(gossip: &mut Gossip, group: super::GroupKey) {
+    let (vote, version) = match gossip.note(Subject::Vote, group, gossip.me) {
+        Some(note) if let Body::Vote(vote) = &note.body => (vote.clone(), note.version),
+        _ => Default::default(),
+    };
+    let is_asked = gossip.notes(Subject::Vote, group).next().is_some();
+    if is_asked && !vote.has_left && gossip.decision(group).is_none() {
+        let vote = Vote { ready: false, has_left: true, ..vote };
+        gossip.post(group, gossip.me, version.saturating_add(1), Body::Vote(vote));
+    }
+}
+
+/// The votes of one group, and who counts.
+struct Poll<'a> {
+    gossip: &'a Gossip,
+    group: &'a Group,
+    votes: BTreeMap<usize, &'a Vote>,
+}
+
+impl<'a> Poll<'a> {
+    fn new(gossip: &'a Gossip, group: &'a Group) -> Self {
+        let votes = gossip.notes(Subject::Vote, group.key).filter_map(|note| match &note.body {
+            Body::Vote(vote) => Some((note.about, vote)),
+            _ => None,
+        });
+        Self { gossip, group, votes: votes.collect() }
+    }
+
+    fn remains(&self, rank: usize) -> bool {
+        self.gossip.departure(rank).is_none()
+            && !self.votes.get(&rank).is_some_and(|it| it.has_left)
+    }
+
+    /// How many more than the ranks that are `counted` it would take to make a quorum.
+    fn shortfall(&self, counted: impl Fn(usize) -> bool) -> usize {
+        let among = |has_a_say: &dyn Fn(&usize) -> bool| {
+            let electorate = || self.group.members.iter().copied().filter(has_a_say);
+            let remaining = || electorate().filter(|&rank| self.remains(rank));
+            let unseen = if self.gossip.overlay.is_in_doubt() {
+                electorate().count().div_ceil(2)
+            } else {
+                0
+            };
+            let needed = (remaining().count() / 2 + 1).max(unseen);
+            needed.saturating_sub(remaining().filter(|&rank| counted(rank)).count())
+        };
+        let is_old = |rank: &usize| !self.group.newcomers.contains(rank);
+        let old_remain = self.group.members.iter().any(|rank| is_old(rank) && self.remains(*rank));
+        match self.group.stage {
+            Stage::Fresh if old_remain => among(&is_old),
+            Stage::Admitted if old_remain => among(&is_old).max(among(&|_| true)),
+            _ => among(&|_| true),
+        }
+    }
+
+    fn quorum(&self, agrees: impl Fn(&Vote) -> bool) -> bool {
+        self.shortfall(|rank| self.votes.get(&rank).is_some_and(|vote| agrees(vote))) == 0
+    }
+
+    /// Leaves out a few of `ranks`, so that no cut lies between the rest.
+    fn without_cuts(&self, mut ranks: Vec<usize>) -> Vec<usize> {
+        let among = BTreeSet::from_iter(ranks.iter().copied());
+        let cuts_of = |&rank: &usize| {
+            let cuts = self.votes.get(&rank).and_then(|vote| vote.cuts.as_deref()).unwrap_or(&[]);
+            let cuts = cuts.iter().filter(|peer| among.contains(peer));
+            cuts.map(move |&peer| [rank.min(peer), rank.max(peer)])
+        };
+        let mut cuts = BTreeSet::from_iter(ranks.iter().flat_map(cuts_of));
+        loop {
+            let mut degrees = BTreeMap::<usize, usize>::new();
+            cuts.iter().flatten().for_each(|&rank| *degrees.entry(rank).or_default() += 1);
+            let is_new =
+                |rank| self.group.stage != Stage::Formed && self.group.newcomers.contains(&rank);
+            let worst =
+                degrees.into_iter().max_by_key(|&(rank, degree)| (is_new(rank), degree, rank));
+            let Some((worst, _)) = worst else { return ranks };
+            ranks.retain(|&rank| rank != worst);
+            cuts.retain(|cut| !cut.contains(&worst));
+        }
     }
 }
 
 impl Agreement {
+    /// Starts an attempt, or gives it up.
     pub fn begin(&mut self, attempt: Option<Attempt>, now: Time) {
         (self.attempt, self.failure) = (attempt.map(|attempt| (attempt, now)), None);
     }
 
-    pub fn failure(&self) -> Option<Error> {
-        self.failure.clone()
-    }
-
-    pub fn poll(&mut self, gossip: &mut Gossip, now: Time) {
-        let idle = self.attempt.is_none() && gossip.notes(Subject::Vote).next().is_none();
-        if idle || gossip.is_given_up(gossip.me) {
-            return;
-        }
-        while decision(gossip).is_none() {
-            self.vote.ready = self.attempt.is_some();
-            if let Some(plan) = self.think(gossip, now) {
-                gossip.post(0, 0, Body::Decision(plan));
+    pub fn poll(&mut self, gossip: &mut Gossip, group: &Group) {
+        self.vote.ready = self.attempt.is_some();
+        self.vote.shrinks |= self.vote.ready && group.failure.is_some();
+        self.vote.cuts = cuts(gossip, group).filter(|_| self.vote.ready);
+        while gossip.decision(group.key).is_none() {
+            if let Some(plan) = self.think(&Poll::new(gossip, group)) {
+                gossip.post(group.key, 0, 0, Body::Decision(plan));
             } else if self.vote != self.shown.0 {
                 self.shown = (self.vote.clone(), self.shown.1 + 1);
-                gossip.post(gossip.me, self.shown.1, Body::Vote(self.vote.clone()));
+                gossip.post(group.key, gossip.me, self.shown.1, Body::Vote(self.vote.clone()));
             } else {
                 break;
             }
@@ -69,118 +146,90 @@ impl Agreement {
     }
 
     /// Updates this rank's vote, and returns the plan if it is now decided.
-    fn think(&mut self, gossip: &Gossip, now: Time) -> Option<Plan> {
-        let votes: BTreeMap<usize, &Vote> = gossip
-            .notes(Subject::Vote)
-            .filter_map(|note| {
-                if let Body::Vote(vote) = &note.body { Some((note.about, vote)) } else { None }
-            })
-            .collect();
-        let accepted = || votes.values().filter_map(|vote| vote.accepted.as_ref());
-        self.vote.promised =
-            votes.values().map(|vote| vote.promised).fold(self.vote.promised, Ballot::max);
-        let ballot = self.vote.promised;
-        if let Some(proposal) = accepted().find(|(at, _)| *at == ballot) {
+    fn think(&mut self, poll: &Poll<'_>) -> Option<Plan> {
+        let Gossip { me, now, .. } = *poll.gossip;
+        let accepted = || poll.votes.values().filter_map(|vote| vote.accepted.as_ref());
+        let ballot =
+            poll.votes.values().map(|it| it.promised).fold(self.vote.promised, Ballot::max);
+        if std::mem::replace(&mut self.vote.promised, ballot) != ballot {
+            self.outbid = Some(now);
+        }
+        if let Some(proposal @ (_, plan)) = accepted().find(|(at, _)| *at == ballot) {
             self.vote.accepted = Some(proposal.clone());
+            if poll.quorum(|vote| vote.accepted.as_ref().is_some_and(|(at, _)| *at == ballot)) {
+                return Some(plan.clone());
+            }
         }
-
-        let remaining: Vec<usize> = gossip.remaining().collect();
-        let quorum = |agrees: &dyn Fn(&Vote) -> bool| {
-            remaining.len() >= majority(gossip)
-                && remaining.iter().all(|rank| votes.get(rank).is_some_and(|vote| agrees(vote)))
-        };
-        if let Some((at, plan)) = &self.vote.accepted
-            && quorum(&|vote| vote.accepted.as_ref().is_some_and(|(other, _)| other == at))
-        {
-            return Some(plan.clone());
-        }
-
-        let ready = |rank: usize| votes.get(&rank).is_some_and(|vote| vote.ready);
-        let plan = self
-            .collect(gossip, &ready, now)
-            .filter(|plan| plan.kept.first() == Some(&gossip.me))?;
-        if ballot.0 == 0 || ballot.1 != gossip.me {
-            self.vote.promised = (ballot.0.saturating_add(1), gossip.me);
-        } else if quorum(&|vote| vote.promised == ballot) {
-            let earlier = accepted().max_by_key(|(at, _)| *at).map(|(_, plan)| plan.clone());
-            self.vote.accepted = Some((ballot, earlier.unwrap_or(plan)));
+        let plan = self.collect(poll).filter(|plan| plan.kept.first() == Some(&me))?;
+        if ballot.0 > 0 && ballot.1 == me {
+            if poll.quorum(|vote| vote.promised == ballot) {
+                let earlier = accepted().max_by_key(|(at, _)| *at).map(|(_, plan)| plan.clone());
+                self.vote.accepted = Some((ballot, earlier.unwrap_or(plan)));
+            }
+        } else if !poll.remains(ballot.1) || self.outbid.is_none_or(|at| now >= at + PATIENCE) {
+            self.vote.promised = (ballot.0.saturating_add(1), me);
         }
         None
     }
 
-    /// Runs the round of candidates on what is known now, and returns its plan if it has closed.
-    /// Who is expected changes as ranks go, so the round is replayed each time.
-    fn collect(
-        &mut self,
-        gossip: &Gossip,
-        ready: &dyn Fn(usize) -> bool,
-        now: Time,
-    ) -> Option<Plan> {
+    /// Gives the plan that this rank would propose, once nobody is worth waiting for.
+    fn collect(&mut self, poll: &Poll<'_>) -> Option<Plan> {
         let (attempt, began) = self.attempt.as_ref().filter(|_| self.failure.is_none())?;
-        let blamed = |rank| {
-            detector::verdict(gossip).is_some_and(|verdict| verdict.culprits.contains(&rank))
+        let Poll { gossip, group, votes } = poll;
+        // Its own vote is counted like the others, once it has been shown.
+        votes.get(&gossip.me).filter(|vote| vote.ready)?;
+        let waited = gossip.now - *began;
+        let blamed = |rank: usize| {
+            let verdict = group.failure.iter().filter(|verdict| verdict.kind != ErrorKind::Frozen);
+            waited >= CULPRIT_GRACE && verdict.into_iter().any(|it| it.culprits.contains(&rank))
         };
-        let minimum =
-            majority(gossip).max(attempt.min_size.saturating_sub(attempt.newcomers.len()));
-        let expected = gossip
-            .remaining()
-            .filter(|&rank| ready(rank) || !blamed(rank) || now < *began + CULPRIT_GRACE);
-        let present: Vec<usize> = gossip.remaining().filter(|&rank| ready(rank)).collect();
-        if let Ok(quorum) =
-            Quorum::new(expected.count(), minimum, attempt.window.max(Duration::from_millis(1)))
-        {
-            let mut round = Round::new("regroup", quorum);
-            let mut events: Vec<_> = present
-                .iter()
-                .flat_map(|&rank| round.arrive(*began, 0, rank as u64, rank).events)
-                .collect();
-            events.extend(round.expire(now));
-            match events.pop() {
-                Some(Event::Closed { counted, .. }) => {
-                    let kept = counted.into_iter().map(|(_, rank)| rank).collect();
-                    return Some(Plan { kept, newcomers: attempt.newcomers.clone() });
-                }
-                Some(Event::Failed { .. }) => {}
-                _ => return None,
+        let (mut present, mut awaited) = (Vec::new(), BTreeSet::new());
+        for &rank in group.members.iter().filter(|&&rank| poll.remains(rank)) {
+            let (vote, timely) = (votes.get(&rank).filter(|it| it.ready), waited < attempt.window);
+            match (gossip.silent_for(rank), vote) {
+                // It has this long to deny its silence.
+                (Some(time), _) if time < PATIENCE => drop(awaited.insert(rank)),
+                (Some(_), _) => {}
+                (None, Some(vote)) if vote.cuts.is_some() || !timely => present.push(rank),
+                (None, Some(_)) => drop(awaited.insert(rank)),
+                (None, None) if timely && !blamed(rank) => drop(awaited.insert(rank)),
+                (None, None) => {}
             }
         }
-        let missing = |rank: &usize| {
-            gossip.departure(*rank).is_some() || (!ready(*rank) && *rank != gossip.me)
-        };
-        let missing: Vec<usize> = (0..gossip.size).filter(missing).collect();
-        let rule = match minimum > majority(gossip) {
+        let kept = if awaited.is_empty() { poll.without_cuts(present) } else { present };
+        let possible = BTreeSet::from_iter(kept.iter().chain(&awaited).copied());
+        let short_of_quorum = poll.shortfall(|rank| possible.contains(&rank));
+        let short_of_size =
+            attempt.min_size.saturating_sub(attempt.newcomers.len() + possible.len());
+        if short_of_quorum == 0 && short_of_size == 0 {
+            return awaited.is_empty().then(|| Plan { kept, newcomers: attempt.newcomers.clone() });
+        }
+        let rule = match short_of_size > short_of_quorum {
             true => "ALLHANDS_MIN_SIZE",
-            false if minimum > outnumbering(gossip) => {
-                "half of all, since this rank was out of touch and may have been given up"
+            false if gossip.overlay.is_in_doubt() => {
+                "half of all, and most of those not known to have exited, since this rank was out of touch"
             }
             false => "more than half of those not known to have exited",
         };
+        let missing =
+            Vec::from_iter(group.members.iter().copied().filter(|it| !possible.contains(it)));
         let without = if missing.is_empty() {
             String::new()
         } else {
             format!(" without {}", ranks(&missing))
         };
-        let text = format!("too few ranks to go on{without}: it takes {minimum} ({rule})");
-        self.failure = Some(Error::new(ErrorKind::NoQuorum, text).blaming(missing));
+        let needed = possible.len() + short_of_quorum.max(short_of_size);
+        let text = format!("too few ranks to go on{without}: it takes {needed} ({rule})");
+        self.failure = Some((Error::new(ErrorKind::NoQuorum, text), missing));
         None
     }
 }
 
-/// The fewest ranks that may go on.
-fn majority(gossip: &Gossip) -> usize {
-    outnumbering(gossip).max(if gossip.may_be_given_up() { gossip.size.div_ceil(2) } else { 0 })
-}
-
-/// The fewest ranks that outnumber those who may be running unheard.
-fn outnumbering(gossip: &Gossip) -> usize {
-    let (mut silent, mut closed) = (0, 0);
-    for (_, departure) in gossip.departures() {
-        silent += usize::from(matches!(departure, Departure::Silent | Departure::SilentThenClosed));
-        closed += usize::from(*departure == Departure::SilentThenClosed);
+/// The members that this rank cannot hear, once that is clear for all its neighbours.
+fn cuts(gossip: &Gossip, group: &Group) -> Option<Vec<usize>> {
+    let mut cuts = Vec::new();
+    for peer in gossip.remaining_neighbours().filter(|&it| group.has(it) && gossip.is_present(it)) {
+        cuts.extend(gossip.overlay.is_cut(peer, gossip.now)?.then_some(peer));
     }
-    let remaining = gossip.remaining().count();
-    // A silent rank may close its links because it has regrouped without us. On a tie it cannot
-    // have, so there the closing does show that it has exited.
-    let rivals = if silent == remaining { silent - closed } else { silent };
-    (remaining + rivals) / 2 + 1
+    Some(cuts)
 }

@@ -1,37 +1,40 @@
 //! The failure detector: when to ask questions, and when the answers are enough for a verdict.
+//!
+//! A call that waits asks those that it waits for where they stand, which finds a rank that has left
+//! the group or is in another call. A silence or a timeout starts a survey, which everyone answers.
 
 use super::{
-    Mode, Time,
-    findings::{self, Answers},
+    GroupKey, Time, dispute,
+    findings::{self, Answers, Waits},
     gossip::{Action, Gossip},
-    machine::{Activity, Probe},
-    notes::{Body, Departure, Status, Subject, Verdict},
+    group::{Activity, Group},
+    notes::{Body, Routed, Standing, Status, Subject, Verdict},
 };
-use crate::{ErrorKind, types::error::ranks, types::signature::Signature};
+use crate::{ErrorKind, types::error::ranks};
 use std::{collections::BTreeMap, time::Duration};
 
-/// A survey or a dispute ends this long after the last answer, if some ranks give none.
-const PATIENCE: Duration = Duration::from_millis(500);
-/// A dispute waits this long for latecomers who could change the majority.
-const UNDECIDED: Duration = Duration::from_secs(5);
-/// After a data link breaks, the news of why has this long to arrive before anyone is asked.
+/// A survey ends this long after the last answer, if some ranks give none.
+pub(super) const PATIENCE: Duration = Duration::from_millis(500);
+/// After a data link breaks, the news of why has this long to arrive before the link is blamed.
 const NEWS: Duration = Duration::from_millis(250);
-/// A call that is seen twice, this far apart, is waiting and is compared with the neighbours'.
+/// A call that is seen twice, this far apart, is waiting.
 pub(super) const WAITING: Duration = Duration::from_millis(40);
 const WARN_AFTER: Duration = Duration::from_secs(60);
+/// How many calls of each group a status shows.
+const CALLS_SHOWN: usize = 4;
+
+pub(super) type Groups = BTreeMap<GroupKey, Group>;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Question {
     /// A neighbour has been silent for the liveness timeout.
     Silence,
-    /// The data link to this rank broke, and it is not known to have gone.
-    Broken(usize),
-    /// This rank made some earlier call differently.
-    Diverged(usize),
-    /// The call has run past its timeout.
-    Overdue,
-    /// The call has waited long enough for a warning.
-    Slow,
+    /// Some ranks gave no answer then, and have no neighbour within reach to vouch for their silence.
+    Mute,
+    /// This call has run past its timeout.
+    Overdue(GroupKey, u64),
+    /// It has waited long enough for a warning.
+    Slow(GroupKey, u64),
 }
 
 /// A question that waits for every rank's answer to a survey.
@@ -42,349 +45,388 @@ struct Inquiry {
     last_answer: Time,
 }
 
-/// The call that the last look found this rank in.
+/// A call that the last look found this rank in.
 #[derive(Debug)]
 struct Sighting {
-    serial: u64,
+    activity: Activity,
     since: Time,
-    announced: bool,
+    next_ask: Time,
+    asks: usize,
     warned: bool,
+    /// Since when each data link has been seen to go unanswered.
+    unanswered: BTreeMap<usize, Time>,
 }
 
 #[derive(Debug, Default)]
 pub(super) struct Detector {
-    sighting: Option<Sighting>,
-    next_beat: Time,
+    /// Whether this is the job's first group, and it is still forming.
+    pub starting: bool,
+    sightings: BTreeMap<(GroupKey, u64), Sighting>,
     /// The latest survey that this rank has answered, and when.
-    survey: (u64, Time),
+    answered: (u64, Time),
     inquiries: BTreeMap<Question, Inquiry>,
-    /// A rank whose data link broke or was still needed when it went, and since when.
-    lost: Option<(usize, Time)>,
-    diverged: Option<usize>,
-    /// When the first claim came.
-    dispute: Option<Time>,
+    /// When a lost or diverged rank may next be asked.
+    next_doubt: Time,
 }
 
-pub(super) fn verdict(gossip: &Gossip) -> Option<&Verdict> {
-    match &gossip.note(Subject::Verdict, 0)?.body {
-        Body::Verdict(verdict) => Some(verdict),
-        _ => None,
-    }
+fn ask(gossip: &mut Gossip, group: GroupKey, to: usize) {
+    gossip.route(Routed { from: gossip.me, to, group, standing: None });
 }
 
-fn related(gossip: &Gossip) -> Option<&Verdict> {
-    match &gossip.note(Subject::Related, 0)?.body {
-        Body::Related(verdict) => Some(verdict),
-        _ => None,
-    }
-}
-
-/// The first verdict stands.
-pub(super) fn declare(gossip: &mut Gossip, verdict: Verdict) {
-    gossip.post(0, 0, Body::Verdict(verdict));
-}
-
-/// Opens a dispute. The earliest call wins, since later ones may differ only because of it.
-pub(super) fn claim(gossip: &mut Gossip, rank: usize, call: Signature) {
-    gossip.post(rank, u64::MAX - call.number(), Body::Claim(call));
+/// The verdict on `rank`, which `group` needs and has lost.
+fn blame_departed(gossip: &Gossip, group: &Group, rank: usize) -> Verdict {
+    // A rank that goes after a failure elsewhere is a bystander.
+    let cause = gossip.verdicts.first().map(|(verdict, _)| verdict.clone());
+    cause.unwrap_or_else(|| {
+        findings::departed(rank, gossip.departure(rank), group.farewell(gossip, rank))
+    })
 }
 
 impl Detector {
-    pub fn lose(&mut self, peer: usize, now: Time) {
-        self.lost.get_or_insert((peer, now));
+    /// Looks at everything once. Returns when to look again, if that is soon.
+    pub fn poll(&mut self, gossip: &mut Gossip, groups: &mut Groups) -> Time {
+        if gossip.survey > self.answered.0 {
+            self.answer(gossip, groups, gossip.survey);
+        }
+        let (mut due, mut questions) = (Time::MAX, Vec::new());
+        let mut earlier = std::mem::take(&mut self.sightings);
+        for group in groups.values_mut() {
+            group.heed_verdicts(gossip);
+            let activities = group.probe.activities();
+            let in_question = group.lost.is_some() || group.diverged.is_some();
+            if !(in_question || !activities.is_empty() || dispute::is_open(gossip, group))
+                || !group.is_working(gossip)
+            {
+                continue;
+            }
+            if self.examine(gossip, group, &activities) {
+                due = due.min(gossip.now + WAITING);
+                continue;
+            }
+            for activity in activities {
+                let key = (group.key, activity.serial);
+                let mut sighting = earlier.remove(&key).unwrap_or(Sighting {
+                    activity,
+                    since: gossip.now,
+                    next_ask: gossip.now + WAITING,
+                    asks: 0,
+                    warned: false,
+                    unanswered: BTreeMap::new(),
+                });
+                sighting.activity = activity;
+                due = due.min(sighting.follow(gossip, group, &mut questions));
+                self.sightings.insert(key, sighting);
+            }
+        }
+        self.inquiries.retain(|question, _| match *question {
+            Question::Overdue(group, serial) | Question::Slow(group, serial) => {
+                self.sightings.contains_key(&(group, serial))
+            }
+            Question::Silence | Question::Mute => true,
+        });
+        if self.starting {
+            let overdue = questions.iter().any(|it| matches!(it, Question::Overdue(..)));
+            blame_unreachable(gossip, overdue);
+        }
+        questions.extend(unexplained(gossip).next().map(|_| Question::Silence));
+        questions.into_iter().for_each(|question| self.inquire(gossip, groups, question));
+        for (question, inquiry) in std::mem::take(&mut self.inquiries) {
+            self.conclude(gossip, groups, question, inquiry);
+        }
+        if self.inquiries.is_empty() { due } else { due.min(gossip.now + WAITING) }
     }
 
-    pub fn diverge(&mut self, peer: usize) {
-        self.diverged.get_or_insert(peer);
-    }
-
-    /// Looks at everything once. Returns whether to look again soon.
-    pub fn poll(&mut self, gossip: &mut Gossip, probe: &dyn Probe, now: Time) -> bool {
-        let activity = probe.activity();
-        let waited = self.sight(&activity, now);
-        self.beat(gossip, probe, &activity, waited, now);
-        let latest = gossip.notes(Subject::Status).map(|note| note.version).max().unwrap_or(0);
-        if latest > self.survey.0 {
-            self.answer(gossip, probe, latest, now);
-        }
-        let silent = gossip.quiet(now, gossip.liveness);
-        if verdict(gossip).is_some() {
-            // Who is left still matters, to a regrouping.
-            silent.into_iter().for_each(|rank| gossip.post(rank, 0, Body::Gone(Departure::Silent)));
-            return false;
-        }
-        let troubled = self.lost.is_some()
-            || self.diverged.is_some()
-            || gossip.departures().next().is_some()
-            || gossip.waits().next().is_some();
-        if troubled {
-            compare(gossip, &probe.calls());
-        }
-        if gossip.notes(Subject::Claim).next().is_some() {
-            self.settle_dispute(gossip, probe, now);
+    /// Deals with what needs no survey. Returns true if that takes the place of the timeouts.
+    fn examine(&mut self, gossip: &mut Gossip, group: &mut Group, activities: &[Activity]) -> bool {
+        let farewell_calls = dispute::farewell_calls(gossip, group);
+        dispute::compare(gossip, group, farewell_calls);
+        if dispute::is_open(gossip, group) {
+            dispute::settle(gossip, group);
             return true;
         }
-        if let Some(verdict) = self.needed_but_gone(gossip, &activity) {
-            // A rank that goes after a failure elsewhere is a bystander.
-            declare(gossip, related(gossip).cloned().unwrap_or(verdict));
-            return false;
+        let current = activities.iter().find_map(|activity| activity.number);
+        let missed =
+            |(_, it): &(usize, &Standing)| Some(findings::next_number(&it.calls)) <= current;
+        let early = group.farewells(gossip).find(missed).map(|(rank, _)| rank);
+        let lost = group.lost.map(|(rank, _)| rank);
+        if let Some(rank) = lost.filter(|&rank| group.has_lost(gossip, rank)).or(early) {
+            let verdict = blame_departed(gossip, group, rank);
+            group.condemn(gossip, verdict);
+            return true;
         }
-        let lost = self.lost.filter(|&(_, since)| now >= since + NEWS);
-        let slow = waited >= WARN_AFTER
-            && self.sighting.as_mut().is_some_and(|it| !std::mem::replace(&mut it.warned, true));
-        // A call that was starved of the processor has yet to say whom it waits for.
-        let grace = if activity.parked { Duration::ZERO } else { PATIENCE };
-        let overdue =
-            activity.mode != Mode::Idle && waited >= activity.timeout.saturating_add(grace);
-        let questions = [
-            (!silent.is_empty()).then_some(Question::Silence),
-            lost.map(|(peer, _)| Question::Broken(peer)),
-            self.diverged.map(Question::Diverged),
-            overdue.then_some(Question::Overdue),
-            slow.then_some(Question::Slow),
-        ];
-        questions.into_iter().flatten().for_each(|question| self.ask(gossip, probe, question, now));
-        self.conclude(gossip, &activity, now);
-        let fresh = self.sighting.as_ref().is_some_and(|it| !it.announced);
-        fresh || self.lost.is_some() || !self.inquiries.is_empty()
+        match group.diverged.or(lost) {
+            Some(peer) if group.has_lost(gossip, peer) => {
+                group.condemn(gossip, diverged(gossip.me, peer))
+            }
+            Some(peer) if gossip.now >= self.next_doubt => {
+                self.next_doubt = gossip.now + WAITING;
+                ask(gossip, group.key, peer);
+            }
+            _ => {}
+        }
+        false
     }
 
-    /// How long the current call is known to have lasted.
-    fn sight(&mut self, activity: &Activity, now: Time) -> Duration {
-        if activity.mode == Mode::Idle
-            || self.sighting.as_ref().is_some_and(|it| it.serial != activity.serial)
-        {
-            self.sighting = None;
-            self.inquiries.retain(|question, _| *question < Question::Overdue);
-        }
-        if activity.mode == Mode::Idle {
-            return Duration::ZERO;
-        }
-        let first =
-            Sighting { serial: activity.serial, since: now, announced: false, warned: false };
-        now - self.sighting.get_or_insert(first).since
-    }
-
-    fn beat(
+    /// Takes in where `peer` stands in `group`.
+    pub fn hear(
         &mut self,
         gossip: &mut Gossip,
-        probe: &dyn Probe,
-        activity: &Activity,
-        waited: Duration,
-        now: Time,
+        group: &mut Group,
+        peer: usize,
+        standing: Standing,
     ) {
-        let waiting = waited >= WAITING;
-        let news = waiting
-            && self.sighting.as_mut().is_some_and(|it| !std::mem::replace(&mut it.announced, true));
-        if news || now >= self.next_beat {
-            gossip.beat(
-                (waiting && activity.mode == Mode::Call).then(|| probe.calls().pop()).flatten(),
-            );
-            self.next_beat = now + gossip.liveness / 8;
+        if !group.has(peer) || !group.is_working(gossip) {
+            return;
+        }
+        dispute::compare(gossip, group, standing.calls.iter().map(|&call| (peer, call)).collect());
+        if standing.has_left {
+            group.left.insert(peer, standing);
+            gossip.actions.push(Action::Departed(Some(group.key), peer));
+            // A receive from any rank fails only when all have left.
+            let waiting = self.sightings.range_mut((group.key, 0)..=(group.key, u64::MAX));
+            waiting.for_each(|(_, sighting)| sighting.next_ask = gossip.now);
+        } else if dispute::is_open(gossip, group) {
+        } else if group.diverged == Some(peer) {
+            group.condemn(gossip, diverged(gossip.me, peer));
+        } else if group.lost.is_some_and(|(rank, since)| rank == peer && gossip.now >= since + NEWS)
+        {
+            group.condemn(gossip, findings::link([gossip.me, peer], "broke"));
         }
     }
 
-    fn answer(&mut self, gossip: &mut Gossip, probe: &dyn Probe, survey: u64, now: Time) {
-        self.survey = (survey, now);
-        let status = Status { quiet: gossip.quiet(now, gossip.liveness / 2), ..probe.status() };
-        gossip.post(gossip.me, survey, Body::Status(status));
+    fn answer(&mut self, gossip: &mut Gossip, groups: &Groups, survey: u64) {
+        self.answered = (survey, gossip.now);
+        let mut status =
+            Status { quiet: gossip.quiet(gossip.liveness() / 2).collect(), ..Status::default() };
+        for Group { key, probe, .. } in groups.values() {
+            // The calls are read last, so that they include every one that is waited in.
+            status.waits.extend(probe.activities().into_iter().map(|it| probe.describe(it)));
+            status.backlog.extend(probe.backlog().into_iter().map(|peer| (*key, peer)));
+            let mut calls = probe.calls();
+            status.calls.push((*key, calls.split_off(calls.len().saturating_sub(CALLS_SHOWN))));
+        }
+        gossip.post(0, gossip.me, survey, Body::Status(status));
     }
 
-    fn ask(&mut self, gossip: &mut Gossip, probe: &dyn Probe, question: Question, now: Time) {
+    fn inquire(&mut self, gossip: &mut Gossip, groups: &Groups, question: Question) {
         if self.inquiries.contains_key(&question) {
             return;
         }
         // Every rank asks at about the same time, and one survey can serve them all.
-        let fresh = Duration::from_millis(if question == Question::Slow { 10_000 } else { 50 });
-        if self.survey.0 == 0 || now > self.survey.1 + fresh {
-            self.answer(gossip, probe, self.survey.0.saturating_add(1), now);
+        let fresh = if matches!(question, Question::Slow(..)) { 10_000 } else { 20 };
+        if self.answered.0 == 0 || gossip.now > self.answered.1 + Duration::from_millis(fresh) {
+            self.answer(gossip, groups, self.answered.0.saturating_add(1));
         }
-        self.inquiries
-            .insert(question, Inquiry { survey: self.survey.0, answers: 0, last_answer: now });
+        let inquiry = Inquiry { survey: self.answered.0, answers: 0, last_answer: gossip.now };
+        self.inquiries.insert(question, inquiry);
     }
 
-    fn needed_but_gone(&self, gossip: &Gossip, activity: &Activity) -> Option<Verdict> {
-        let needed = |&(rank, departure): &(usize, &Departure)| match departure {
-            _ if self.lost.is_some_and(|(peer, _)| peer == rank) => true,
-            Departure::Left { calls, .. } => {
-                activity.mode == Mode::Call && findings::next_number(calls) < activity.entered
-            }
-            _ => false,
-        };
-        let (rank, departure) =
-            gossip.departures().filter(|&(rank, _)| rank != gossip.me).find(needed)?;
-        Some(findings::departed(rank, departure, gossip.liveness))
-    }
-
-    fn settle_dispute(&mut self, gossip: &mut Gossip, probe: &dyn Probe, now: Time) {
-        let claimed = |gossip: &Gossip| -> Vec<(usize, Signature)> {
-            let claims = gossip.notes(Subject::Claim);
-            claims
-                .filter_map(|note| {
-                    if let Body::Claim(call) = note.body { Some((note.about, call)) } else { None }
-                })
-                .collect()
-        };
-        let number = claimed(gossip).iter().map(|(_, call)| call.number()).min();
-        let disputed = |call: &Signature| Some(call.number()) == number;
-        if let Some(mine) = probe.calls().into_iter().find(disputed) {
-            claim(gossip, gossip.me, mine);
+    /// Judges `question` if the answers are in, and otherwise keeps it open.
+    fn conclude(
+        &mut self,
+        gossip: &mut Gossip,
+        groups: &mut Groups,
+        question: Question,
+        mut inquiry: Inquiry,
+    ) {
+        let answered =
+            gossip.notes(Subject::Status, 0).filter(|note| note.version >= inquiry.survey);
+        let answers = Answers::from_iter(answered.filter_map(|note| match &note.body {
+            Body::Status(status) => Some((note.about, status)),
+            _ => None,
+        }));
+        if answers.len() > inquiry.answers {
+            (inquiry.answers, inquiry.last_answer) = (answers.len(), gossip.now);
         }
-        let mut claims: BTreeMap<_, _> =
-            claimed(gossip).into_iter().filter(|(_, call)| disputed(call)).collect();
-        claims.extend(farewells(gossip).filter(|(_, call)| disputed(call)));
-        let unknown = gossip.remaining().filter(|rank| !claims.contains_key(rank)).count();
-        let parties = findings::parties(&claims);
-        let decided =
-            parties.get(1).is_some_and(|second| parties[0].1.len() > second.1.len() + unknown);
-        let wait = if unknown == 0 && parties.len() > 1 {
-            Duration::ZERO
-        } else if decided {
-            PATIENCE
-        } else {
-            UNDECIDED
-        };
-        if now >= *self.dispute.get_or_insert(now) + wait {
-            declare(gossip, findings::mismatch(&parties));
-        }
-    }
-
-    fn conclude(&mut self, gossip: &mut Gossip, activity: &Activity, now: Time) {
-        for (question, mut inquiry) in std::mem::take(&mut self.inquiries) {
-            let answered =
-                gossip.notes(Subject::Status).filter(|note| note.version >= inquiry.survey);
-            let answers: Answers<'_> = answered
-                .filter_map(|note| {
-                    if let Body::Status(it) = &note.body { Some((note.about, it)) } else { None }
-                })
-                .collect();
-            if answers.len() > inquiry.answers {
-                (inquiry.answers, inquiry.last_answer) = (answers.len(), now);
-            }
-            let mute: Vec<usize> =
-                gossip.remaining().filter(|rank| !answers.contains_key(rank)).collect();
-            // Only a silence has heartbeats to back it up, so the other questions wait longer.
-            let patience = if question == Question::Silence { PATIENCE } else { 3 * PATIENCE };
-            if !mute.is_empty() && now < inquiry.last_answer + patience {
-                self.inquiries.insert(question, inquiry);
-                continue;
-            }
-            match judge(gossip, question, &answers, mute, activity, now) {
-                Some(verdict) if question == Question::Slow => {
-                    gossip.actions.push(Action::Warn(format!(
-                        "{} {}",
-                        ranks(&verdict.culprits),
-                        verdict.deed
-                    )));
+        let is_mute = |rank: &usize| !answers.contains_key(rank) && gossip.is_present(*rank);
+        let mute = Vec::from_iter((0..gossip.size).filter(is_mute));
+        let patience = match question {
+            // A peer that answers by another way gets time to mend its own link.
+            Question::Silence if unexplained(gossip).all(|peer| answers.contains_key(&peer)) => {
+                if mute.is_empty() {
+                    gossip.liveness() / 4
+                } else {
+                    PATIENCE.max(gossip.liveness() / 4)
                 }
-                Some(verdict) => {
-                    let given_up = if verdict.kind == ErrorKind::Frozen {
+            }
+            _ if mute.is_empty() => Duration::ZERO,
+            Question::Silence => PATIENCE,
+            Question::Mute => gossip.liveness(),
+            Question::Overdue(..) | Question::Slow(..) => 3 * PATIENCE,
+        };
+        if question == Question::Silence && unexplained(gossip).next().is_none() {
+            return;
+        }
+        if gossip.now < inquiry.last_answer + patience {
+            self.inquiries.insert(question, inquiry);
+            return;
+        }
+        let remaining = gossip.size - gossip.departed().count();
+        let side = if 2 * answers.len() < remaining {
+            answers.keys().copied().collect()
+        } else {
+            Vec::new()
+        };
+        match question {
+            Question::Silence | Question::Mute => {
+                let quiet = Vec::from_iter(gossip.quiet(gossip.liveness() / 2));
+                let is_quiet = |rank: &usize| {
+                    quiet.contains(rank) || answers.values().any(|it| it.quiet.contains(rank))
+                };
+                let (frozen, unbacked): (Vec<_>, Vec<_>) =
+                    mute.into_iter().partition(|rank| question == Question::Mute || is_quiet(rank));
+                let cut = unexplained(gossip).find(|peer| answers.contains_key(peer));
+                if !unbacked.is_empty() {
+                    self.inquiries.entry(Question::Mute).or_insert(inquiry);
+                }
+                if !frozen.is_empty() {
+                    let verdict =
+                        Verdict { side, ..findings::frozen(frozen.clone(), gossip.liveness()) };
+                    gossip.declare(verdict, gossip.me);
+                    frozen.into_iter().for_each(|rank| gossip.accuse(rank));
+                } else if let Some(peer) = cut.filter(|_| question == Question::Silence) {
+                    gossip.overlay.expect(peer, gossip.now).judged = true;
+                    gossip.declare(
+                        findings::link([gossip.me, peer], "carries no heartbeats"),
+                        gossip.me,
+                    );
+                }
+            }
+            Question::Overdue(key, serial) | Question::Slow(key, serial) => {
+                let (Some(group), Some(sighting)) =
+                    (groups.get_mut(&key), self.sightings.get(&(key, serial)))
+                else {
+                    return;
+                };
+                let slow = question == Question::Slow(key, serial);
+                let limit = if slow { "so far".into() } else { sighting.activity.limit.cited() };
+                let waits = Waits(&answers);
+                let theirs = group
+                    .members
+                    .iter()
+                    .flat_map(|&rank| waits.calls(rank, key).iter().map(move |&call| (rank, call)));
+                let (theirs, verdict) =
+                    (theirs.collect(), sighting.judge(gossip, group, &waits, side, &limit));
+                dispute::compare(gossip, group, theirs);
+                if dispute::is_open(gossip, group) {
+                } else if slow {
+                    let title = group.probe.describe(sighting.activity).title;
+                    let (who, what) = (ranks(&verdict.culprits), verdict.reason);
+                    gossip
+                        .actions
+                        .push(Action::Warn(format!("{title} has waited a minute: {who} {what}")));
+                } else {
+                    let silent = if verdict.kind == ErrorKind::Frozen {
                         verdict.culprits.clone()
                     } else {
                         Vec::new()
                     };
-                    declare(gossip, verdict);
-                    given_up
-                        .into_iter()
-                        .for_each(|rank| gossip.post(rank, 0, Body::Gone(Departure::Silent)));
-                    return;
+                    group.condemn(gossip, verdict);
+                    silent.into_iter().for_each(|rank| gossip.accuse(rank));
                 }
-                None => {}
             }
         }
     }
 }
 
-/// The last calls of the ranks that said goodbye.
-fn farewells(gossip: &Gossip) -> impl Iterator<Item = (usize, Signature)> {
-    gossip.departures().flat_map(|(rank, departure)| {
-        let calls = if let Departure::Left { calls, .. } = departure { &calls[..] } else { &[] };
-        calls.iter().map(move |&call| (rank, call))
-    })
+/// The neighbours that have been silent for the liveness timeout, with no verdict on that.
+fn unexplained(gossip: &Gossip) -> impl Iterator<Item = usize> {
+    gossip.quiet(gossip.liveness()).filter(|peer| !gossip.overlay.neighbours[peer].judged)
 }
 
-/// Opens a dispute if another rank's call differs from ours of the same number. The data path
-/// cannot see this when the two calls send each other nothing.
-fn compare(gossip: &mut Gossip, mine: &[Signature]) {
-    let differs = |(_, theirs): &(usize, Signature)| {
-        mine.iter().any(|it| it.number() == theirs.number() && it != theirs)
-    };
-    let answers = gossip.notes(Subject::Status).flat_map(|note| {
-        let calls = if let Body::Status(status) = &note.body { &status.calls[..] } else { &[] };
-        calls.iter().map(|&call| (note.about, call))
+/// While a job starts, a rank that cannot be dialled most likely has the wrong address.
+fn blame_unreachable(gossip: &mut Gossip, out_of_time: bool) {
+    let verdict = gossip.remaining_neighbours().find_map(|peer| {
+        let (cause, lasting) = gossip.overlay.unreachable(peer, gossip.now)?;
+        (lasting || out_of_time).then(|| findings::unreachable(gossip.me, peer, cause))
     });
-    let theirs = gossip.waits().chain(farewells(gossip)).chain(answers);
-    let found = theirs.filter(differs).min_by_key(|(_, call)| call.number());
-    if let Some((rank, call)) = found {
-        claim(gossip, rank, call);
+    if let Some(verdict) = verdict.filter(|_| gossip.verdicts.is_empty()) {
+        gossip.declare(verdict, gossip.me);
     }
 }
 
-fn judge(
-    gossip: &Gossip,
-    question: Question,
-    answers: &Answers<'_>,
-    mut mute: Vec<usize>,
-    activity: &Activity,
-    now: Time,
-) -> Option<Verdict> {
-    let link = |peer, what| {
-        Verdict::new(
-            ErrorKind::Stalled,
-            vec![gossip.me, peer],
-            format!("are both alive, but the link between them {what}"),
-        )
-    };
-    match question {
-        Question::Silence => {
-            let silent = gossip.quiet(now, gossip.liveness);
-            let peer = *silent.first()?;
-            let quiet = gossip.quiet(now, gossip.liveness / 2);
-            mute.retain(|rank| {
-                quiet.contains(rank) || answers.values().any(|it| it.quiet.contains(rank))
-            });
-            Some(if mute.is_empty() {
-                link(peer, "carries no heartbeats")
-            } else {
-                findings::frozen(mute, gossip.liveness)
-            })
+/// The calls would have opened a dispute if the one that differs were among the last few.
+fn diverged(me: usize, peer: usize) -> Verdict {
+    let reason = "disagreed on an earlier call in which both only sent, such as a broadcast with two \
+        roots, or on an algorithm, as different builds may";
+    Verdict::new(ErrorKind::Mismatch, vec![me, peer], reason)
+}
+
+impl Sighting {
+    /// Does what is due for this call, and returns when more will be.
+    fn follow(
+        &mut self,
+        gossip: &mut Gossip,
+        group: &mut Group,
+        questions: &mut Vec<Question>,
+    ) -> Time {
+        let (now, Activity { serial, parked, limit, .. }) = (gossip.now, self.activity);
+        let waited = now - self.since;
+        if now >= self.next_ask {
+            let mut awaited = group.probe.awaited(serial);
+            self.check_links(gossip, group, &awaited);
+            awaited.retain(|&rank| rank != gossip.me && !group.has_lost(gossip, rank));
+            if let Some(&peer) = awaited.get(self.asks % awaited.len().max(1)) {
+                ask(gossip, group.key, peer);
+            }
+            self.asks += 1;
+            self.next_ask = now + (waited / 2).min(gossip.liveness() / 16).max(WAITING);
         }
-        Question::Broken(peer) if mute.contains(&peer) => {
-            Some(findings::departed(peer, &Departure::Exited, gossip.liveness))
+        if waited >= WARN_AFTER && !std::mem::replace(&mut self.warned, true) {
+            questions.push(Question::Slow(group.key, serial));
         }
-        Question::Broken(peer) => Some(link(peer, "broke, or could not be made")),
-        // The answers would have opened a dispute if the call were among the last few.
-        Question::Diverged(peer) => Some(Verdict::new(
-            ErrorKind::Mismatch,
-            vec![gossip.me, peer],
-            "disagreed on an earlier call in which both only sent, such as a broadcast with two \
-             roots, or on an algorithm, as different builds may",
-        )),
-        Question::Overdue | Question::Slow => {
-            let limit = match (question, activity.entered) {
-                (Question::Slow, _) => "so far".to_owned(),
-                (_, 1) if activity.mode == Mode::Call => {
-                    "in time (ALLHANDS_CONNECT_TIMEOUT)".to_owned()
-                }
-                _ => format!("within the timeout of {:?} (ALLHANDS_TIMEOUT)", activity.timeout),
-            };
-            Some(match mute.is_empty() {
-                true => {
-                    let verdict = findings::overdue(gossip.me, answers, &limit);
-                    let gone = verdict
-                        .culprits
-                        .iter()
-                        .find_map(|&rank| Some((rank, gossip.departure(rank)?)));
-                    gone.map_or(verdict, |(rank, how)| {
-                        findings::departed(rank, how, gossip.liveness)
-                    })
-                }
-                false => Verdict::new(
-                    ErrorKind::Frozen,
-                    mute,
-                    format!("gave no sign of life {limit}: frozen or cut off"),
-                ),
-            })
+        // A call that was starved of the processor has yet to say whom it waits for.
+        let deadline = self.since + limit.time() + if parked { Duration::ZERO } else { PATIENCE };
+        if now >= deadline {
+            questions.push(Question::Overdue(group.key, serial));
+            return self.next_ask;
         }
+        self.next_ask.min(deadline)
+    }
+
+    /// Blames a data link whose far end has not answered for too long, though heartbeats flow.
+    fn check_links(&mut self, gossip: &mut Gossip, group: &mut Group, awaited: &[usize]) {
+        let before = std::mem::take(&mut self.unanswered);
+        for (peer, silence) in group.probe.unanswered() {
+            let since = before.get(&peer).copied().unwrap_or(gossip.now);
+            self.unanswered.insert(peer, since);
+            // TCP doubles its pauses, so after an outage of 80% of the timeout it may need as long again.
+            if silence.min(gossip.now - since) < gossip.liveness() * 13 / 8
+                || !awaited.contains(&peer)
+            {
+            } else if group.has_lost(gossip, peer) {
+                group.lost.get_or_insert((peer, gossip.now));
+            } else if !gossip.overlay.is_unheard(peer, gossip.now)
+                || gossip.quiet(gossip.liveness() / 4).count() == 1
+            {
+                group.condemn(gossip, findings::link([gossip.me, peer], "delivers nothing"));
+            }
+        }
+    }
+
+    fn judge(
+        &self,
+        gossip: &Gossip,
+        group: &Group,
+        waits: &Waits<'_>,
+        side: Vec<usize>,
+        limit: &str,
+    ) -> Verdict {
+        let mine = group.probe.describe(self.activity);
+        let mut verdict = waits.overdue(gossip.me, &mine, &group.members, limit);
+        let gone = verdict.culprits.iter().find(|&&rank| group.has_lost(gossip, rank));
+        if let Some(&rank) = gone {
+            return blame_departed(gossip, group, rank);
+        }
+        // A rank that has just failed elsewhere is a bystander too.
+        if let Some((cause, _)) = gossip.verdicts.iter().find(|(_, at)| *at >= self.since) {
+            return cause.clone();
+        }
+        if verdict.culprits.iter().any(|rank| !waits.0.contains_key(rank)) {
+            verdict.culprits.retain(|rank| !waits.0.contains_key(rank));
+            let reason = format!("gave no sign of life {limit}: frozen or cut off");
+            verdict = Verdict { side, ..Verdict::new(ErrorKind::Frozen, verdict.culprits, reason) };
+        }
+        verdict
     }
 }

@@ -1,11 +1,14 @@
 //! From evidence to a verdict and its words. Nothing here depends on time.
 
 use super::{
-    Mode,
-    notes::{Departure, Status, Verdict},
+    GroupKey,
+    notes::{Departure, Standing, Status, Verdict, Wait},
 };
-use crate::{ErrorKind, types::error::ranks, types::signature::Signature};
-use std::{collections::BTreeMap, time::Duration};
+use crate::{ErrorKind, types::signature::Signature};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
 
 pub(super) type Answers<'a> = BTreeMap<usize, &'a Status>;
 
@@ -14,114 +17,172 @@ pub(super) fn next_number(calls: &[Signature]) -> u64 {
     calls.last().map_or(0, |call| call.number().saturating_add(1))
 }
 
-pub(super) fn departed(rank: usize, departure: &Departure, liveness: Duration) -> Verdict {
-    match departure {
-        Departure::Exited => Verdict::new(ErrorKind::Exited, vec![rank], "exited unexpectedly"),
-        Departure::Left { calls, reason } => {
-            let when = calls
-                .last()
-                .map_or("before connecting".into(), |call| format!("after {}", call.title()));
-            let why = reason.as_ref().map_or(String::new(), |reason| format!(": {reason}"));
-            Verdict::new(ErrorKind::Left, vec![rank], format!("left {when}{why}"))
-        }
-        Departure::Silent | Departure::SilentThenClosed => frozen(vec![rank], liveness),
-    }
+/// `farewell` is what the rank said about the group that needs it, if anything.
+pub(super) fn departed(
+    rank: usize,
+    how: Option<&Departure>,
+    farewell: Option<&Standing>,
+) -> Verdict {
+    let panicked = match (how, farewell) {
+        (_, Some(farewell)) => farewell.panicked,
+        (Some(Departure::Left(groups)), None) => groups.iter().any(|(_, it)| it.panicked),
+        _ => return Verdict::new(ErrorKind::Exited, vec![rank], "exited unexpectedly"),
+    };
+    let when = match farewell.map(|it| it.calls.last()) {
+        Some(Some(call)) => format!("after {}", call.title()),
+        Some(None) => "before connecting".into(),
+        None => "the job".into(),
+    };
+    let why = if panicked { ": it panicked" } else { "" };
+    Verdict::new(ErrorKind::Left, vec![rank], format!("left {when}{why}"))
 }
 
 pub(super) fn frozen(culprits: Vec<usize>, liveness: Duration) -> Verdict {
-    let deed = format!(
+    let reason = format!(
         "sent no heartbeat for {liveness:?} (ALLHANDS_LIVENESS_TIMEOUT): frozen or cut off"
     );
-    Verdict::new(ErrorKind::Frozen, culprits, deed)
+    Verdict::new(ErrorKind::Frozen, culprits, reason)
 }
 
-/// The ranks behind each signature, largest party first.
-pub(super) fn parties(claims: &BTreeMap<usize, Signature>) -> Vec<(Signature, Vec<usize>)> {
-    let mut parties = BTreeMap::<_, Vec<_>>::new();
-    claims.iter().for_each(|(&rank, &call)| parties.entry(call).or_default().push(rank));
-    let mut parties: Vec<_> = parties.into_iter().collect();
-    parties.sort_by_key(|(_, party)| (usize::MAX - party.len(), party[0]));
-    parties
+pub(super) fn link(ends: [usize; 2], what: &str) -> Verdict {
+    let reason = format!("are both alive, but the link between them {what}");
+    Verdict::new(ErrorKind::Stalled, ends.into(), reason)
 }
 
-/// Blames the minority, or all on a tie.
-pub(super) fn mismatch(parties: &[(Signature, Vec<usize>)]) -> Verdict {
-    let tie = parties.get(1).is_none_or(|second| second.1.len() == parties[0].1.len());
-    let culprits =
-        parties.iter().skip(usize::from(!tie)).flat_map(|(_, party)| party).copied().collect();
-    let alike = parties.get(1).is_some_and(|it| it.0.to_string() == parties[0].0.to_string());
-    let describe = |call| if alike { format!("{call:#}") } else { format!("{call}") };
-    let sides: Vec<_> = parties
-        .iter()
-        .take(8)
-        .rev()
-        .map(|(call, party)| format!("{} called {}", ranks(party), describe(call)))
-        .collect();
-    let deed = if tie { "made different calls" } else { "made another call than the rest" };
-    let hint = if alike { "; do all ranks have the same build and settings?" } else { "" };
-    Verdict::new(ErrorKind::Mismatch, culprits, format!("{deed}: {}{hint}", sides.join("; ")))
-}
-
-/// Why `me` is still in its call, when every remaining rank has answered. `limit` says what ran out.
-pub(super) fn overdue(me: usize, answers: &Answers<'_>, limit: &str) -> Verdict {
-    let in_call = answers.values().filter(|status| status.mode == Mode::Call);
-    let oldest = in_call.filter_map(|status| status.calls.last()).min_by_key(|call| call.number());
-    let waits_in_call = answers.get(&me).is_some_and(|mine| mine.mode == Mode::Call);
-    if let Some(call) = oldest.filter(|_| waits_in_call) {
-        let lagging =
-            answers.iter().filter(|(_, status)| next_number(&status.calls) <= call.number());
-        let absent: Vec<usize> = lagging.map(|(&rank, _)| rank).collect();
-        if !absent.is_empty() {
-            let deed = format!(
-                "stayed alive but did not enter {call} {limit}{}",
-                histories(&absent, answers)
-            );
-            return Verdict::new(ErrorKind::Absent, absent, deed);
-        }
-    }
-    let awaited = |rank| {
-        answers.get(&rank).filter(|it| it.mode != Mode::Idle).map_or(&[][..], |it| &it.awaited)
-    };
-    let blocked =
-        |from, to| answers.get(&from).is_some_and(|it: &&Status| it.backlog.contains(&to));
-    for &waiter in answers.keys() {
-        if let Some(&sender) = awaited(waiter).iter().find(|&&sender| blocked(sender, waiter)) {
-            let deed = format!("are both alive, but the link between them did not deliver {limit}");
-            return Verdict::new(ErrorKind::Stalled, vec![waiter, sender], deed);
-        }
-    }
-    // A peer that has finished the waiter's call owes it nothing: the waiter has yet to wake.
-    let finished =
-        |it: &Status| next_number(&it.calls).saturating_sub((it.mode == Mode::Call).into());
-    let debtor = |waiter| {
-        let in_call = answers.get(&waiter).filter(|it| it.mode == Mode::Call);
-        awaited(waiter).iter().find(|peer| {
-            in_call.zip(answers.get(peer)).is_none_or(|(it, peer)| finished(peer) <= finished(it))
-        })
-    };
-    // Follow who waits for whom, to a rank that waits for nobody or around a circle.
-    let mut chain = vec![me];
-    while let Some(&next) = debtor(chain[chain.len() - 1]) {
-        if let Some(start) = chain.iter().position(|&rank| rank == next) {
-            let deed = format!("waited for each other, and did not finish {limit}");
-            return Verdict::new(ErrorKind::Stalled, chain.split_off(start), deed);
-        }
-        chain.push(next);
-    }
-    let last = chain.split_off(chain.len() - 1);
-    let deed = format!(
-        "stayed alive but did not send or receive its part {limit}{}",
-        histories(&last, answers)
+pub(super) fn unreachable(me: usize, peer: usize, cause: &str) -> Verdict {
+    let reason = format!(
+        "cannot be reached from rank {me} ({cause}); check ALLHANDS_INTERFACE there, and the firewalls between them"
     );
-    Verdict::new(ErrorKind::Absent, last, deed)
+    Verdict::new(ErrorKind::Connect, vec![peer], reason)
 }
 
-fn histories(ranks: &[usize], answers: &Answers<'_>) -> String {
-    let history = |rank: &usize| {
-        let calls = answers.get(rank).map_or(&[][..], |status| &status.calls);
-        let recent: Vec<_> =
-            calls[calls.len().saturating_sub(3)..].iter().map(Signature::to_string).collect();
-        format!("; the last calls of rank {rank}: {}", recent.join(", "))
-    };
-    ranks.iter().take(8).map(history).collect()
+/// Who waits for whom, across groups and messages, by the answers to one survey.
+pub(super) struct Waits<'a>(pub &'a Answers<'a>);
+
+impl<'a> Waits<'a> {
+    pub fn calls(&self, rank: usize, group: GroupKey) -> &'a [Signature] {
+        let groups = self.0.get(&rank).map_or(&[][..], |status| &status.calls);
+        groups.iter().find(|it| it.0 == group).map_or(&[], |it| &it.1)
+    }
+
+    fn of(&self, rank: usize) -> &'a [Wait] {
+        self.0.get(&rank).map_or(&[], |status| &status.waits)
+    }
+
+    fn has_entered(&self, rank: usize, wait: &Wait) -> bool {
+        wait.number.is_none_or(|number| next_number(self.calls(rank, wait.group)) > number)
+    }
+
+    /// Its part in the same collective call, if it is still in that.
+    fn twin(&self, rank: usize, wait: &Wait) -> Option<&'a Wait> {
+        let same = |it: &&Wait| (it.group, it.number) == (wait.group, wait.number);
+        self.of(rank).iter().find(same).filter(|_| wait.number.is_some())
+    }
+
+    /// A peer that has finished the call owes it nothing: the waiter has yet to wake.
+    fn debtors(&self, wait: &'a Wait) -> impl Iterator<Item = usize> {
+        wait.awaited.iter().copied().filter(move |&peer| {
+            wait.number.is_none()
+                || !self.has_entered(peer, wait)
+                || self.twin(peer, wait).is_some()
+        })
+    }
+
+    /// What keeps `rank` from doing its part in `wait`.
+    fn hindrances(&self, rank: usize, wait: &Wait) -> Vec<&'a Wait> {
+        let hinders =
+            |it: &&Wait| !it.in_background || (it.group == wait.group && it.number.is_some());
+        match self.twin(rank, wait) {
+            Some(twin) => vec![twin],
+            None => self.of(rank).iter().filter(hinders).collect(),
+        }
+    }
+
+    /// Follows the waits from `start` to the ranks that wait for nobody, each with a call that waits
+    /// for it. Those that are in no call come before those that are merely busy in one.
+    fn sources(&self, mut start: Vec<(usize, &'a Wait)>) -> BTreeMap<usize, &'a Wait> {
+        let (mut idle, mut busy) = (BTreeMap::new(), BTreeMap::new());
+        let (mut seen, mut at) = (BTreeSet::new(), 0);
+        while let Some(&(rank, wait)) = start.get(at) {
+            at += 1;
+            let hindrances = self.hindrances(rank, wait);
+            if hindrances.iter().all(|it| self.debtors(it).next().is_none()) {
+                if hindrances.is_empty() { &mut idle } else { &mut busy }
+                    .entry(rank)
+                    .or_insert(wait);
+            }
+            for next in hindrances.into_iter().filter(|it| seen.insert(std::ptr::from_ref(*it))) {
+                start.extend(self.debtors(next).map(|peer| (peer, next)));
+            }
+        }
+        if idle.is_empty() { busy } else { idle }
+    }
+
+    /// Why `me` is still in `mine`, a call of the group of `members`. `limit` says what ran out.
+    pub fn overdue(&self, me: usize, mine: &'a Wait, members: &[usize], limit: &str) -> Verdict {
+        let absent = members.iter().filter(|&&rank| !self.has_entered(rank, mine));
+        let absent = Vec::from_iter(absent.map(|&rank| (rank, mine)));
+        if absent.is_empty()
+            && let Some(ends) = self.blocked_link(mine.group)
+        {
+            return link(ends, &format!("did not deliver {limit}"));
+        }
+        let start = match absent.is_empty() {
+            true => self.debtors(mine).map(|peer| (peer, mine)).collect(),
+            false => absent.clone(),
+        };
+        let mut sources = if start.is_empty() { [(me, mine)].into() } else { self.sources(start) };
+        if sources.is_empty() {
+            sources.extend(absent);
+        }
+        let Some((&first, &wait)) = sources.first_key_value() else {
+            let reason =
+                format!("waited for each other, and did not finish {} {limit}", mine.title);
+            return Verdict::new(ErrorKind::Stalled, self.circle(me, mine), reason);
+        };
+        let deed =
+            if self.has_entered(first, wait) { "send or receive its part of" } else { "enter" };
+        let histories = sources.iter().take(8).map(|(&rank, wait)| self.history(rank, wait.group));
+        let histories = String::from_iter(histories);
+        let reason = format!("stayed alive but did not {deed} {} {limit}{histories}", wait.title);
+        Verdict::new(ErrorKind::Absent, sources.into_keys().collect(), reason)
+    }
+
+    /// A rank that waits for a peer whose bytes its host does not acknowledge.
+    fn blocked_link(&self, group: GroupKey) -> Option<[usize; 2]> {
+        self.0.iter().find_map(|(&sender, status)| {
+            let awaits = |waiter| {
+                self.of(waiter).iter().any(|it| it.group == group && it.awaited.contains(&sender))
+            };
+            let stuck = status.backlog.iter().find(|&&(of, waiter)| of == group && awaits(waiter));
+            stuck.map(|&(_, waiter)| [waiter, sender])
+        })
+    }
+
+    fn circle(&self, me: usize, mut wait: &'a Wait) -> Vec<usize> {
+        let mut chain = vec![me];
+        while let Some(next) = self.debtors(wait).next() {
+            if let Some(start) = chain.iter().position(|&rank| rank == next) {
+                return chain.split_off(start);
+            }
+            chain.push(next);
+            let onward = self.hindrances(next, wait).into_iter();
+            let Some(hindrance) = onward.into_iter().find(|it| self.debtors(it).next().is_some())
+            else {
+                break;
+            };
+            wait = hindrance;
+        }
+        chain
+    }
+
+    fn history(&self, rank: usize, group: GroupKey) -> String {
+        let calls = self.calls(rank, group);
+        let recent =
+            Vec::from_iter(calls[calls.len().saturating_sub(3)..].iter().map(Signature::to_string));
+        let waits = self.of(rank).first().map(|wait| format!("; rank {rank} is in {}", wait.title));
+        let recent = (!recent.is_empty())
+            .then(|| format!("; the last calls of rank {rank}: {}", recent.join(", ")));
+        recent.into_iter().chain(waits).collect()
+    }
 }

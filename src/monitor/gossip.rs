@@ -1,23 +1,16 @@
-//! The overlay: heartbeats to a few neighbours, and notes flooded through them to all.
-//!
-//! Rank r's neighbours are r ± 1, ± 2, ± 4 and so on around the ring. As ranks go, each also links
-//! to the next one that is left, so the survivors stay connected.
+//! What a rank knows of the job, and how that spreads over the [`Overlay`].
 
 use super::{
-    Time,
-    notes::{Body, Departure, Message, Note, Subject},
+    GroupKey, Time,
+    notes::{Body, Departure, Message, Note, Plan, Routed, Subject, Verdict},
+    overlay::Overlay,
 };
-use crate::types::signature::Signature;
 use std::{collections::BTreeMap, time::Duration};
 
-/// The lower rank of a pair dials. The higher waits this long before it dials too, which is how
-/// it finds that the lower has exited.
-const COURTESY: Duration = Duration::from_millis(700);
-/// A neighbour gets at least this long to answer for the first time.
-const FIRST_WORD: Duration = Duration::from_secs(4);
 /// Neighbours usually go because the job is ending, so a gap in the ring is mended only if it lasts.
 const MEND_AFTER: Duration = Duration::from_millis(100);
 
+/// What the machine wants done.
 #[derive(Debug)]
 pub(super) enum Action {
     Dial(usize),
@@ -25,204 +18,244 @@ pub(super) enum Action {
     /// Like `Send`, but it can wait some milliseconds for more. When a job ends, every rank's
     /// departure would otherwise be flooded separately.
     SendSoon(usize, Message),
+    /// Sends on the peer's own link, for want of one to it.
+    SendBack(usize, Message),
     Warn(String),
-}
-
-#[derive(Debug)]
-struct Neighbour {
-    /// Its silence counts from here.
-    heard: Time,
-    last_beat: Option<Time>,
-    linked: bool,
-    dial_at: Option<Time>,
-    waiting_in: Option<Signature>,
+    /// The rank has left this group, or the job.
+    Departed(Option<GroupKey>, usize),
+    Fail(GroupKey, Verdict),
 }
 
 #[derive(Debug)]
 pub(super) struct Gossip {
     pub me: usize,
     pub size: usize,
-    pub liveness: Duration,
+    pub overlay: Overlay,
     pub actions: Vec<Action>,
-    /// This rank has been out of touch, so the others may have given it up, gone on and exited,
-    /// all unheard. A heartbeat from every neighbour, from this time on, shows that they have not.
-    doubt: Option<Time>,
-    neighbours: BTreeMap<usize, Neighbour>,
-    notes: BTreeMap<(Subject, usize), Note>,
+    /// The machine's own time. It stands still while the process does, so that a rank which was
+    /// stopped or starved does not take its own absence for the others' silence.
+    pub now: Time,
+    /// In the order in which they came, and each with when.
+    pub verdicts: Vec<(Verdict, Time)>,
+    /// The ranks that have come to regroup after a failure.
+    pub shrinking: Vec<usize>,
+    /// The number of the latest survey.
+    pub survey: u64,
+    notes: BTreeMap<(Subject, GroupKey, usize), (Note, Time)>,
+    next_beat: Time,
 }
 
 impl Gossip {
     pub fn new(me: usize, size: usize, liveness: Duration) -> Self {
-        let (actions, doubt, neighbours, notes) = Default::default();
-        let mut gossip = Self { me, size, liveness, actions, doubt, neighbours, notes };
-        for distance in (0..).map(|power| 1 << power).take_while(|&distance| distance < size) {
-            for peer in [(me + distance) % size, (me + size - distance) % size] {
-                gossip.expect(peer, if me < peer { Time::ZERO } else { COURTESY });
-            }
+        Self {
+            me,
+            size,
+            overlay: Overlay::new(me, size, liveness),
+            actions: Vec::new(),
+            now: Time::ZERO,
+            verdicts: Vec::new(),
+            shrinking: Vec::new(),
+            survey: 0,
+            notes: BTreeMap::new(),
+            next_beat: Time::ZERO,
         }
-        gossip
     }
 
-    fn expect(&mut self, peer: usize, dial_at: Time) -> &mut Neighbour {
-        let heard = dial_at + FIRST_WORD.saturating_sub(self.liveness);
-        let (last_beat, linked, waiting_in) = Default::default();
-        let expected = Neighbour { heard, last_beat, linked, dial_at: Some(dial_at), waiting_in };
-        self.neighbours.entry(peer).or_insert(expected)
+    pub fn liveness(&self) -> Duration {
+        self.overlay.liveness
     }
 
-    /// Dials what is due, and returns when more will be.
-    pub fn poll(&mut self, now: Time) -> Option<Time> {
+    /// Beats and dials what is due, and returns when more will be.
+    pub fn poll(&mut self) -> Time {
+        let (now, pace) = (self.now, self.overlay.pace());
         let mut ring = (1..self.size).map(|distance| (self.me + distance) % self.size);
-        if let Some(next) = ring.find(|&rank| self.departure(rank).is_none()) {
-            self.expect(next, now + MEND_AFTER);
+        if let Some(next) = ring.find(|&rank| self.is_present(rank)) {
+            self.overlay.expect(next, now + MEND_AFTER);
         }
-        for (&peer, neighbour) in &mut self.neighbours {
-            if neighbour.dial_at.take_if(|at| *at <= now).is_some()
-                && !self.notes.contains_key(&(Subject::Gone, peer))
-            {
-                self.actions.push(Action::Dial(peer));
+        let beats = now >= self.next_beat;
+        if beats {
+            self.next_beat = now + self.liveness() / 10;
+        }
+        let mut due = self.next_beat;
+        for peer in Vec::from_iter(self.remaining_neighbours()) {
+            if self.overlay.has_vanished(peer, now) {
+                self.exited(peer);
+                continue;
+            }
+            if beats && self.overlay.neighbours[&peer].outbound {
+                self.beat(peer);
+            }
+            match self.overlay.dial_time(peer, now) {
+                Some(at) if at <= now => {
+                    let pause = if self.is_present(peer) { pace } else { 2 * pace };
+                    self.overlay.dialling(peer, now, pause);
+                    self.actions.push(Action::Dial(peer));
+                    due = due.min(now + pause);
+                }
+                at => due = at.map_or(due, |at| due.min(at)),
             }
         }
-        self.neighbours.values().filter_map(|neighbour| neighbour.dial_at).min()
+        due
     }
 
-    pub fn linked(&mut self, peer: usize, now: Time) {
-        let neighbour = self.expect(peer, now);
-        neighbour.dial_at = None;
-        if !std::mem::replace(&mut neighbour.linked, true) {
-            let replay =
-                self.notes.values().map(|note| Action::Send(peer, Message::Note(note.clone())));
-            self.actions.extend(replay.chain([Action::Send(peer, Message::Beat(None))]));
+    fn beat(&mut self, peer: usize) {
+        let deaf = self.overlay.is_unheard(peer, self.now);
+        self.actions.push(Action::Send(peer, Message::Beat { deaf }));
+    }
+
+    /// There is a new link to `peer`, and whatever went on an earlier one may be lost.
+    pub fn linked(&mut self, peer: usize) {
+        self.overlay.linked(peer, self.now);
+        let replay = Vec::from_iter(self.replay(|_| true));
+        self.actions.extend(replay.into_iter().map(|message| Action::Send(peer, message)));
+        self.beat(peer);
+    }
+
+    /// Watches `peer` at first hand from now on.
+    pub fn suspect(&mut self, peer: usize) {
+        if peer != self.me {
+            self.overlay.expect(peer, self.now);
         }
     }
 
-    /// The link to the peer has ended. Returns whether to dial again to learn why: a living rank
-    /// that has closed it answers with a reset too, which can overtake its goodbye.
-    pub fn broke(&mut self, peer: usize) -> bool {
-        self.neighbours.entry(peer).and_modify(|neighbour| neighbour.linked = false);
-        if self.departure(peer).is_some() {
-            self.closed(peer);
-        }
-        self.departure(peer).is_none()
-    }
-
-    /// The peer refuses a link.
-    pub fn closed(&mut self, peer: usize) {
-        match self.departure(peer) {
-            Some(Departure::Silent) => self.post(peer, 1, Body::Gone(Departure::SilentThenClosed)),
-            _ => self.post(peer, 0, Body::Gone(Departure::Exited)),
-        }
-    }
-
-    pub fn receive(&mut self, from: usize, message: Message, now: Time) {
-        // When a partition heals, neither side may be swayed by what the other concluded.
-        if self.is_given_up(from) {
-            return;
-        }
-        let neighbour = self.expect(from, now);
-        neighbour.heard = now;
-        match message {
-            Message::Beat(waiting_in) => {
-                (neighbour.waiting_in, neighbour.last_beat) = (waiting_in, Some(now));
-                self.doubt.into_iter().for_each(|since| self.doubt(since));
-            }
-            Message::Note(note) if note.fits(self.size) => self.spread(note, from),
-            Message::Note(_) => {}
-        }
-    }
-
-    /// Takes it that this rank may have been given up, until all neighbours beat after `since`.
-    pub fn doubt(&mut self, since: Time) {
-        let since = self.doubt.max(Some(since));
-        self.doubt = since.filter(|_| self.neighbours.values().any(|it| it.last_beat < since));
-    }
-
-    pub fn may_be_given_up(&self) -> bool {
-        self.doubt.is_some()
-    }
-
-    /// What became of the group and of this rank.
+    /// What became of the groups and of this rank.
     pub fn last_words(&self) -> impl Iterator<Item = Message> {
-        let subjects = [Subject::Verdict, Subject::Related, Subject::Decision].map(|it| (it, 0));
-        let keys = subjects.into_iter().chain([(Subject::Gone, self.me)]);
-        keys.filter_map(|key| self.notes.get(&key)).cloned().map(Message::Note)
+        self.replay(|note| match note.body {
+            Body::Decision(_) | Body::Vote(_) => true,
+            Body::Gone(_) => note.about == self.me,
+            _ => false,
+        })
     }
 
-    pub fn post(&mut self, about: usize, version: u64, body: Body) {
-        self.spread(Note { about, version, body }, self.me);
+    fn replay(&self, wanted: impl Fn(&Note) -> bool) -> impl Iterator<Item = Message> {
+        let verdicts = self.verdicts.iter().map(|(verdict, _)| Message::Verdict(verdict.clone()));
+        let notes = self.notes.values().map(|(note, _)| note).filter(move |note| wanted(note));
+        verdicts.chain(notes.cloned().map(Message::Note))
     }
 
-    fn spread(&mut self, note: Note, from: usize) {
-        let key = (note.subject(), note.about);
-        if self.notes.get(&key).is_some_and(|known| known.version >= note.version) {
+    pub fn declare(&mut self, verdict: Verdict, from: usize) {
+        if self.verdicts.iter().any(|(known, _)| known.covers(&verdict)) {
             return;
         }
-        let can_wait = note.about != self.me
-            && matches!(note.body, Body::Gone(Departure::Exited | Departure::Left { .. }));
+        // Two ranks that blame their link learn from heartbeats whether the fault lasts.
+        if let (crate::ErrorKind::Stalled, &[one, other]) = (verdict.kind, &verdict.culprits[..])
+            && (self.me == one || self.me == other)
+        {
+            self.suspect(one + other - self.me);
+        }
+        for (&peer, neighbour) in self.overlay.neighbours.iter().filter(|(peer, _)| **peer != from)
+        {
+            let send = if neighbour.outbound { Action::Send } else { Action::SendBack };
+            self.actions.push(send(peer, Message::Verdict(verdict.clone())));
+        }
+        self.verdicts.push((verdict, self.now));
+    }
+
+    pub fn post(&mut self, group: GroupKey, about: usize, version: u64, body: Body) {
+        self.spread(Note { group, about, version, body }, self.me);
+    }
+
+    pub fn exited(&mut self, rank: usize) {
+        self.post(0, rank, 0, Body::Gone(Departure::Exited));
+    }
+
+    /// Tells everyone that `rank` is silent, which holds until it says otherwise.
+    pub fn accuse(&mut self, rank: usize) {
+        let version = self.note(Subject::Presence, 0, rank).map_or(0, |note| note.version);
+        self.post(0, rank, version | 1, Body::Presence);
+    }
+
+    /// Keeps a note and passes it on, if it is news.
+    pub fn spread(&mut self, note: Note, from: usize) {
+        let (key, about, version) = (note.key(), note.about, note.version);
+        if self.notes.get(&key).is_some_and(|(known, _)| known.version >= version) {
+            return;
+        }
+        match note.body {
+            Body::Presence if about == self.me && version % 2 == 1 => {
+                return self.post(0, about, version.saturating_add(1) & !1, Body::Presence);
+            }
+            Body::Gone(_) => self.actions.push(Action::Departed(None, about)),
+            Body::Vote(ref vote) if vote.shrinks => {
+                let known = self.notes.get(&key).map(|(note, _)| &note.body);
+                if !matches!(known, Some(Body::Vote(known)) if known.shrinks) {
+                    self.shrinking.push(about);
+                }
+            }
+            Body::Status(_) => self.survey = self.survey.max(version),
+            _ => {}
+        }
+        let can_wait = about != self.me && key.0 == Subject::Gone;
         let send = if can_wait { Action::SendSoon } else { Action::Send };
         let onward =
-            self.neighbours.iter().filter(|&(&peer, neighbour)| neighbour.linked && peer != from);
+            self.overlay.neighbours.iter().filter(|&(&peer, it)| it.outbound && peer != from);
         self.actions.extend(onward.map(|(&peer, _)| send(peer, Message::Note(note.clone()))));
-        self.notes.insert(key, note);
+        self.notes.insert(key, (note, self.now));
     }
 
-    pub fn beat(&mut self, waiting_in: Option<Signature>) {
-        for (&peer, neighbour) in &self.neighbours {
-            if neighbour.linked && self.departure(peer).is_none() {
-                self.actions.push(Action::Send(peer, Message::Beat(waiting_in)));
-            }
+    /// Passes a message to the neighbour that is nearest to its goal. If none is nearer than this
+    /// rank, it is lost.
+    pub fn route(&mut self, routed: Routed) {
+        let distance = |rank: usize| {
+            let apart = rank.abs_diff(routed.to);
+            apart.min(self.size - apart)
+        };
+        let usable = |&peer: &usize| {
+            self.overlay.neighbours[&peer].outbound && !self.overlay.is_unheard(peer, self.now)
+        };
+        let nearest = self.remaining_neighbours().filter(usable).min_by_key(|&peer| distance(peer));
+        if let Some(next) = nearest.filter(|&next| distance(next) < distance(self.me)) {
+            self.actions.push(Action::Send(next, Message::Routed(routed)));
         }
     }
 
-    pub fn note(&self, subject: Subject, about: usize) -> Option<&Note> {
-        self.notes.get(&(subject, about))
+    pub fn note(&self, subject: Subject, group: GroupKey, about: usize) -> Option<&Note> {
+        self.notes.get(&(subject, group, about)).map(|(note, _)| note)
     }
 
-    pub fn notes(&self, subject: Subject) -> impl Iterator<Item = &Note> {
-        self.notes.range((subject, 0)..=(subject, usize::MAX)).map(|(_, note)| note)
+    pub fn notes(&self, subject: Subject, group: GroupKey) -> impl Iterator<Item = &Note> {
+        let all = (subject, group, 0)..=(subject, group, usize::MAX);
+        self.notes.range(all).map(|(_, (note, _))| note)
+    }
+
+    pub fn decision(&self, group: GroupKey) -> Option<&Plan> {
+        match &self.note(Subject::Decision, group, 0)?.body {
+            Body::Decision(plan) => Some(plan),
+            _ => None,
+        }
     }
 
     pub fn departure(&self, rank: usize) -> Option<&Departure> {
-        match &self.note(Subject::Gone, rank)?.body {
+        match &self.note(Subject::Gone, 0, rank)?.body {
             Body::Gone(departure) => Some(departure),
             _ => None,
         }
     }
 
-    pub fn departures(&self) -> impl Iterator<Item = (usize, &Departure)> {
-        self.notes(Subject::Gone).filter_map(|note| Some((note.about, self.departure(note.about)?)))
+    pub fn departed(&self) -> impl Iterator<Item = usize> {
+        self.notes(Subject::Gone, 0).map(|note| note.about)
     }
 
-    pub fn is_given_up(&self, rank: usize) -> bool {
-        matches!(self.departure(rank), Some(Departure::Silent | Departure::SilentThenClosed))
+    /// For how long `rank` has been held to be silent.
+    pub fn silent_for(&self, rank: usize) -> Option<Duration> {
+        let (note, since) = self.notes.get(&(Subject::Presence, 0, rank))?;
+        (note.version % 2 == 1).then(|| self.now - *since)
     }
 
-    /// The ranks that are not known to have gone.
-    pub fn remaining(&self) -> impl Iterator<Item = usize> {
-        (0..self.size).filter(|&rank| self.departure(rank).is_none())
+    /// Whether `rank` has neither gone nor been found silent.
+    pub fn is_present(&self, rank: usize) -> bool {
+        self.departure(rank).is_none() && self.silent_for(rank).is_none()
     }
 
-    fn remaining_neighbours(&self) -> impl Iterator<Item = (usize, &Neighbour)> {
-        let remains = |&(peer, _): &(usize, _)| self.departure(peer).is_none();
-        self.neighbours.iter().map(|(&peer, neighbour)| (peer, neighbour)).filter(remains)
+    pub fn remaining_neighbours(&self) -> impl Iterator<Item = usize> {
+        self.overlay.neighbours.keys().copied().filter(|&peer| self.departure(peer).is_none())
     }
 
-    /// The remaining neighbours that have not been heard for longer than `limit`.
-    pub fn quiet(&self, now: Time, limit: Duration) -> Vec<usize> {
-        self.remaining_neighbours()
-            .filter(|(_, it)| now > it.heard + limit)
-            .map(|(peer, _)| peer)
-            .collect()
-    }
-
-    /// The calls that neighbours last said they were waiting in.
-    pub fn waits(&self) -> impl Iterator<Item = (usize, Signature)> {
-        self.remaining_neighbours()
-            .filter_map(|(peer, neighbour)| Some((peer, neighbour.waiting_in?)))
-    }
-
-    /// Whether a note posted now reaches every remaining neighbour at first hand.
-    pub fn is_linked(&self) -> bool {
-        self.remaining_neighbours().all(|(_, neighbour)| neighbour.linked)
+    /// The neighbours that should be there, and have not been heard for longer than `limit`.
+    pub fn quiet(&self, limit: Duration) -> impl Iterator<Item = usize> {
+        let neighbours = self.overlay.neighbours.keys().copied();
+        neighbours.filter(move |&peer| {
+            self.overlay.silence(peer, self.now) > limit && self.is_present(peer)
+        })
     }
 }

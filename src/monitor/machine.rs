@@ -1,44 +1,36 @@
-//! One rank's whole control logic, as a state machine with no I/O and no clock.
+//! One rank's whole monitor, as a state machine with no I/O and no clock.
 
 use super::{
-    Mode, Time,
-    agreement::{Agreement, Attempt},
-    detector::{self, Detector},
+    GroupKey, Time,
+    agreement::{self, Agreement, Attempt},
+    detector::{Detector, Groups, WAITING},
+    dispute,
     gossip::{Action, Gossip},
-    notes::{Body, Departure, Message, Plan, Status, Verdict},
+    group::{Activity, Group, Limit, Probe, Stage},
+    notes::{Body, Departure, Message, Plan, Routed, Standing, Subject, Verdict, Wait},
+    overlay::DialFailure,
 };
-use crate::{Error, ErrorKind, Result, types::signature::Signature};
-use std::time::Duration;
+use crate::{Error, ErrorKind, types::signature::Signature};
+use std::{
+    collections::{BTreeMap, VecDeque},
+    sync::Arc,
+    time::Duration,
+};
 
 /// The longest sleep between looks at the data path.
 const TICK: Duration = Duration::from_millis(250);
+/// The answers to a survey are gathered for this long before they are counted again.
+const GATHER: Duration = Duration::from_millis(2);
+/// For how many groups that it has left a rank can say so, and for how many its goodbye does.
+const TOMBSTONES: (usize, usize) = (1024, 8);
 
-/// What the application's side of the rank is doing.
-#[derive(Debug, Clone, Copy)]
-pub(super) struct Activity {
-    /// Differs from one call or message to the next.
-    pub serial: u64,
-    pub mode: Mode,
-    /// How many collective calls it has entered, counting the one that connects.
-    pub entered: u64,
-    /// Whether it has parked, and so said whom it waits for.
-    pub parked: bool,
-    pub timeout: Duration,
-}
-
-/// The machine's view of the data path.
-pub(super) trait Probe {
-    fn activity(&self) -> Activity;
-    /// The last few collective calls, oldest first.
-    fn calls(&self) -> Vec<Signature>;
-    fn status(&self) -> Status;
-}
-
-/// What the application's side can report.
+/// What the data path can report. A [`Scope`](super::Scope) takes it in the group's numbering.
 #[derive(Debug)]
 pub(crate) enum Evidence {
     /// The link to this rank broke, or the rank has gone and is still needed.
     Lost(usize),
+    /// A link to this rank is hard to make.
+    Unreachable(usize),
     /// This rank sent a message of another call.
     Disagrees(usize, Signature),
     /// This rank is in the same call, but its earlier ones were not all the same as ours.
@@ -47,136 +39,284 @@ pub(crate) enum Evidence {
     Proof(ErrorKind, Vec<usize>, String),
 }
 
-#[derive(Debug)]
 pub(super) struct Machine {
     pub gossip: Gossip,
+    pub groups: Groups,
     detector: Detector,
-    agreement: Agreement,
-    /// The machine's own time. It stands still while the process does, so that a rank which was
-    /// stopped or starved does not take its own absence for the others' silence.
-    now: Time,
+    agreements: BTreeMap<GroupKey, Agreement>,
+    /// The groups that this rank has left, latest first.
+    tombstones: VecDeque<(GroupKey, Standing)>,
     last_seen: Time,
+    /// When to look at everything again. Heartbeats alone do not bring that forward.
+    due: Time,
 }
 
 impl Machine {
-    pub fn new(me: usize, size: usize, liveness: Duration) -> Self {
-        let (detector, agreement, now, last_seen) = Default::default();
-        Self { gossip: Gossip::new(me, size, liveness), detector, agreement, now, last_seen }
+    /// `starting` says whether this is the job's first group.
+    pub fn new(me: usize, size: usize, liveness: Duration, starting: bool) -> Self {
+        let mut detector = Detector::default();
+        detector.starting = starting;
+        Self {
+            gossip: Gossip::new(me, size, liveness),
+            groups: Groups::new(),
+            detector,
+            agreements: BTreeMap::new(),
+            tombstones: VecDeque::new(),
+            last_seen: Time::ZERO,
+            due: Time::ZERO,
+        }
     }
 
     fn tick(&self) -> Duration {
-        (self.gossip.liveness / 8).clamp(Duration::from_millis(5), TICK)
+        (self.gossip.liveness() / 10).clamp(Duration::from_millis(5), TICK)
     }
 
     /// Call before each input.
     pub fn advance(&mut self, clock: Time) {
         let gap = clock.saturating_sub(std::mem::replace(&mut self.last_seen, clock));
-        self.now += gap.min(2 * self.tick());
-        if gap > self.gossip.liveness / 2 {
+        self.gossip.now += gap.min(2 * self.tick());
+        if gap > self.gossip.liveness() / 2 {
             // The heartbeats that are read next may be stale.
-            self.gossip.doubt(self.now + 2 * self.tick());
+            self.gossip.overlay.doubt(self.gossip.now + 2 * self.tick());
         }
     }
 
-    pub fn linked(&mut self, peer: usize) {
-        self.gossip.linked(peer, self.now);
+    /// Has the next [`poll`](Self::poll) look at everything.
+    pub fn stir(&mut self) -> &mut Gossip {
+        self.due = Time::ZERO;
+        &mut self.gossip
     }
 
-    pub fn receive(&mut self, from: usize, message: Message) {
-        self.gossip.receive(from, message, self.now);
+    pub fn unlinked(&mut self, peer: usize) {
+        let gossip = self.stir();
+        gossip.overlay.unlinked(peer, gossip.now);
     }
 
-    pub fn report(&mut self, evidence: Evidence) {
+    pub fn accepted(&mut self, peer: usize) {
+        let gossip = self.stir();
+        gossip.overlay.accepted(peer, gossip.now);
+    }
+
+    pub fn closed(&mut self, peer: usize, in_order: bool) {
+        let gossip = self.stir();
+        gossip.overlay.closed(peer, in_order, gossip.now);
+    }
+
+    pub fn dial_failed(&mut self, peer: usize, how: DialFailure, text: String) {
+        let gossip = self.stir();
+        if gossip.overlay.dial_failed(peer, how, text, gossip.now) {
+            gossip.exited(peer);
+        }
+    }
+
+    /// `inbound` says whether it came on a link that `from` dialled.
+    pub fn receive(&mut self, from: usize, message: Message, inbound: bool) {
+        let gossip = &mut self.gossip;
+        if inbound {
+            let deaf = if let Message::Beat { deaf } = message { Some(deaf) } else { None };
+            gossip.overlay.hear(from, deaf, gossip.now);
+        }
+        match message {
+            _ if !message.fits(gossip.size) => {}
+            Message::Beat { deaf: false } if self.agreements.is_empty() => {}
+            Message::Beat { .. } => drop(self.stir()),
+            Message::Verdict(verdict) => self.stir().declare(verdict, from),
+            Message::Note(note)
+                if note.key().0 == Subject::Status && note.version <= gossip.survey =>
+            {
+                gossip.spread(note, from);
+                self.due = self.due.min(gossip.now + GATHER);
+            }
+            Message::Note(note) => {
+                let (subject, group, _) = note.key();
+                self.stir().spread(note, from);
+                if subject == Subject::Vote {
+                    self.attend(group);
+                }
+            }
+            Message::Routed(routed) if routed.to != gossip.me => gossip.route(routed),
+            Message::Routed(Routed { from, group, standing: None, .. }) => self.tell(from, group),
+            Message::Routed(Routed { from, group, standing: Some(standing), .. }) => {
+                if let Some(group) = self.groups.get_mut(&group) {
+                    self.detector.hear(gossip, group, from, standing);
+                    self.stir();
+                }
+            }
+        }
+    }
+
+    /// Takes part in the agreement of a group, if there is one.
+    fn attend(&mut self, key: GroupKey) {
+        if self.groups.contains_key(&key) {
+            if self.gossip.notes(Subject::Vote, key).next().is_some() {
+                self.agreements.entry(key).or_default();
+            }
+        } else if self.tombstones.iter().any(|it| it.0 == key) {
+            agreement::abstain(&mut self.gossip, key);
+        }
+    }
+
+    /// Says where this rank stands in a group, if it has ever been in that.
+    fn tell(&mut self, asker: usize, key: GroupKey) {
+        let standing = match self.groups.get_mut(&key) {
+            Some(group) => {
+                group.askers.insert(asker);
+                Some(Standing { calls: group.probe.calls(), ..Standing::default() })
+            }
+            None => self.tombstones.iter().find(|it| it.0 == key).map(|it| it.1.clone()),
+        };
+        if standing.is_some() {
+            self.gossip.route(Routed { from: self.gossip.me, to: asker, group: key, standing });
+        }
+    }
+
+    pub fn join(&mut self, mut group: Group) {
+        let key = group.key;
+        group.heed_verdicts(&mut self.gossip);
+        self.groups.insert(key, group);
+        self.attend(key);
+    }
+
+    /// Leaves a group, and the job with its last one.
+    pub fn leave(&mut self, key: GroupKey, panicked: bool) {
+        let Some(group) = self.groups.remove(&key) else { return };
+        self.agreements.remove(&key);
+        self.tombstones
+            .push_front((key, Standing { calls: group.probe.calls(), has_left: true, panicked }));
+        self.tombstones.truncate(TOMBSTONES.0);
+        if self.groups.is_empty() {
+            let used = self
+                .tombstones
+                .iter()
+                .enumerate()
+                .filter(|(age, it)| *age == 0 || it.1.calls.len() > 1);
+            let goodbye =
+                Departure::Left(used.map(|(_, it)| it.clone()).take(TOMBSTONES.1).collect());
+            return self.gossip.post(0, self.gossip.me, 1, Body::Gone(goodbye));
+        }
+        group.askers.into_iter().for_each(|asker| self.tell(asker, key));
+        self.attend(key);
+    }
+
+    /// Moves a forming group on. Returns false if it has failed.
+    pub fn promote(&mut self, key: GroupKey, stage: Stage) -> bool {
+        let voting = self.agreements.contains_key(&key);
+        // The quorum must not change under a vote.
+        let group = self.groups.get_mut(&key).filter(|it| !voting || it.newcomers.is_empty());
+        let promoted = group.map(|group| group.stage = stage).is_some();
+        self.detector.starting = false;
+        promoted
+    }
+
+    pub fn report(&mut self, key: GroupKey, evidence: Evidence) {
+        self.stir();
+        let (gossip, Some(group)) = (&mut self.gossip, self.groups.get_mut(&key)) else { return };
         match evidence {
-            Evidence::Lost(peer) => self.detector.lose(peer, self.now),
-            Evidence::Disagrees(peer, call) => detector::claim(&mut self.gossip, peer, call),
-            Evidence::Diverged(peer) => self.detector.diverge(peer),
-            Evidence::Proof(kind, ranks, deed) => self.declare(Verdict::new(kind, ranks, deed)),
+            _ if !group.is_working(gossip) && !matches!(evidence, Evidence::Lost(_)) => {}
+            // The successor has closed its links, and this rank has yet to follow.
+            Evidence::Lost(peer) if gossip.decision(key).is_some() && group.failure.is_none() => {
+                let verdict =
+                    Verdict::new(ErrorKind::Left, vec![peer], "has moved to the next group");
+                group.failure = Some(verdict.clone());
+                gossip.actions.push(Action::Fail(key, verdict));
+            }
+            Evidence::Lost(_) if group.failure.is_some() => {}
+            Evidence::Lost(peer) => {
+                group.lost.get_or_insert((peer, gossip.now));
+                gossip.suspect(peer);
+            }
+            Evidence::Unreachable(peer) => gossip.suspect(peer),
+            Evidence::Disagrees(peer, call) => dispute::claim(gossip, group, peer, call),
+            Evidence::Diverged(peer) => drop(group.diverged.get_or_insert(peer)),
+            Evidence::Proof(kind, ranks, reason) => {
+                group.condemn(gossip, Verdict::new(kind, ranks, reason))
+            }
         }
-    }
-
-    pub fn declare(&mut self, verdict: Verdict) {
-        detector::declare(&mut self.gossip, verdict);
-    }
-
-    /// Keeps a related group's verdict, to be given if a rank of this one then goes missing.
-    pub fn relate(&mut self, verdict: Verdict) {
-        self.gossip.post(0, 0, Body::Related(verdict));
-    }
-
-    pub fn leave(&mut self, calls: Vec<Signature>, reason: Option<String>) {
-        self.gossip.post(self.gossip.me, 0, Body::Gone(Departure::Left { calls, reason }));
     }
 
     /// Starts an attempt to regroup, or gives it up.
-    pub fn regroup(&mut self, attempt: Option<Attempt>) {
-        self.agreement.begin(attempt, self.now);
+    pub fn regroup(&mut self, key: GroupKey, attempt: Option<Attempt>) {
+        let now = self.stir().now;
+        if self.groups.contains_key(&key) {
+            self.agreements.entry(key).or_default().begin(attempt, now);
+        }
+    }
+
+    /// How the attempt to regroup ended, if it has. An error comes with the ranks to blame.
+    pub fn outcome(&self, key: GroupKey) -> Option<Result<Plan, (Error, Vec<usize>)>> {
+        let me = self.gossip.me;
+        match self.gossip.decision(key) {
+            Some(plan) if plan.kept.contains(&me) => Some(Ok(plan.clone())),
+            Some(_) => {
+                let text = format!("the other ranks gave up rank {me} and go on without it");
+                Some(Err((Error::new(ErrorKind::Evicted, text), vec![me])))
+            }
+            None => self.agreements.get(&key)?.failure.clone().map(Err),
+        }
     }
 
     /// Call after each input. Returns how long until the next call, if no input comes first.
-    pub fn poll(&mut self, probe: &dyn Probe) -> Duration {
-        let next_dial = self.gossip.poll(self.now);
-        // Once the next group is decided, this one's links close without any fault.
-        let busy =
-            self.decision().is_none() && self.detector.poll(&mut self.gossip, probe, self.now);
-        self.agreement.poll(&mut self.gossip, self.now);
-        if self.is_evicted() && self.verdict().is_none() {
-            self.declare(Verdict::new(
-                ErrorKind::Evicted,
-                vec![self.gossip.me],
-                "was given up by the others",
-            ));
+    pub fn poll(&mut self) -> Duration {
+        let now = self.gossip.now;
+        if now >= self.due {
+            let due = self.detector.poll(&mut self.gossip, &mut self.groups);
+            self.due = due.min(self.gossip.poll()).min(now + self.tick());
+            self.agreements.retain(|key, agreement| {
+                agreement.poll(&mut self.gossip, &self.groups[key]);
+                self.gossip.decision(*key).is_none()
+            });
+            let in_question = |group: &Group| {
+                group.failure.is_none() && (group.lost.is_some() || group.diverged.is_some())
+            };
+            self.groups.values_mut().for_each(|group| group.heed_verdicts(&mut self.gossip));
+            if !self.agreements.is_empty() || self.groups.values().any(in_question) {
+                self.due = self.due.min(now + WAITING);
+            }
         }
-        let sleep = if busy { detector::WAITING.min(self.tick()) } else { self.tick() };
-        next_dial.map_or(sleep, |at| sleep.min(at - self.now))
+        self.due.saturating_sub(now)
     }
 
     pub fn take_actions(&mut self) -> Vec<Action> {
         std::mem::take(&mut self.gossip.actions)
     }
-
-    pub fn verdict(&self) -> Option<&Verdict> {
-        detector::verdict(&self.gossip)
-    }
-
-    pub fn decision(&self) -> Option<&Plan> {
-        super::agreement::decision(&self.gossip)
-    }
-
-    fn is_evicted(&self) -> bool {
-        let me = self.gossip.me;
-        self.gossip.is_given_up(me) || self.decision().is_some_and(|plan| !plan.kept.contains(&me))
-    }
-
-    /// How the attempt to regroup ended, if it has.
-    pub fn outcome(&self) -> Option<Result<Plan>> {
-        if self.is_evicted() {
-            let text =
-                format!("the other ranks gave up rank {} and go on without it", self.gossip.me);
-            return Some(Err(Error::new(ErrorKind::Evicted, text).blaming(vec![self.gossip.me])));
-        }
-        self.decision().cloned().map(Ok).or_else(|| self.agreement.failure().map(Err))
-    }
 }
 
 /// Feeds a machine whatever messages the bytes spell, which must not make it panic.
 pub fn fuzz(mut bytes: &[u8]) {
-    let progress = super::progress::Progress::new(5);
-    progress.enter(1, Signature([0; 4]), 1000);
-    let (mut machine, mut clock) = (Machine::new(1, 5, Duration::from_secs(1)), Time::ZERO);
-    machine.regroup(Some(Attempt {
-        window: Duration::from_secs(2),
-        min_size: 1,
-        newcomers: Vec::new(),
-    }));
+    struct Waiting;
+    impl Probe for Waiting {
+        fn activities(&self) -> Vec<Activity> {
+            let limit = Limit::usual(Duration::from_secs(1));
+            vec![Activity { serial: 1, number: Some(0), parked: true, limit }]
+        }
+        fn calls(&self) -> Vec<Signature> {
+            vec![Signature([0; 4])]
+        }
+        fn awaited(&self, _: u64) -> Vec<usize> {
+            vec![2]
+        }
+        fn describe(&self, _: Activity) -> Wait {
+            Wait { number: Some(0), awaited: vec![2], ..Wait::default() }
+        }
+        fn backlog(&self) -> Vec<usize> {
+            Vec::new()
+        }
+        fn unanswered(&self) -> Vec<(usize, Duration)> {
+            Vec::new()
+        }
+    }
+    let (mut machine, mut clock) = (Machine::new(1, 5, Duration::from_secs(1), false), Time::ZERO);
+    machine.join(Group::new(0, [0, 1, 2, 3, 4].into(), Arc::new(Waiting), Stage::Formed));
+    let attempt = Attempt { window: Duration::from_secs(2), min_size: 1, newcomers: Vec::new() };
+    machine.regroup(0, Some(attempt));
     while let Ok(((step, message), rest)) = postcard::take_from_bytes::<(u8, Message)>(bytes) {
         bytes = rest;
         clock += Duration::from_millis(step.into());
         machine.advance(clock);
         let from = [0, 2, 3, 4][usize::from(step % 4)];
-        machine.linked(from);
-        machine.receive(from, message);
-        machine.poll(&progress);
+        machine.stir().linked(from);
+        machine.receive(from, message, true);
+        machine.poll();
         machine.take_actions();
     }
 }

@@ -1,29 +1,37 @@
-//! Watching a group: who is alive, who is at fault, and who goes on.
+//! Monitoring a job's processes: who is alive, who is at fault, and who goes on.
 //!
-//! [`machine`] and all under it are pure: they have no I/O and no clock of their own. [`watch`]
-//! drives them from the node's thread.
+//! One monitor serves a group and all that are made from it. Ranks here are numbered as in the job,
+//! and a [`Scope`] translates for its group. [`machine`] and all under it are pure: they have no I/O
+//! and no clock of their own. [`driver`] runs them on the background thread.
 
+mod activity;
 mod agreement;
 mod detector;
+mod dispute;
+mod driver;
 mod findings;
 mod gossip;
+mod group;
 mod machine;
 mod notes;
-mod progress;
-mod watch;
+mod overlay;
+mod scope;
+mod sockets;
 
+pub(crate) use activity::{MessageWait, Parked};
 pub(crate) use agreement::Attempt;
+pub(crate) use driver::Monitor;
+pub(crate) use group::{Limit, Stage};
 pub(crate) use machine::Evidence;
-pub(crate) use notes::Plan;
-pub(crate) use progress::Mode;
-pub(crate) use watch::{Family, Watch};
+pub(crate) use scope::{Membership, Scope};
 
 pub use machine::fuzz;
 
 #[cfg(test)]
 mod simulation;
-#[cfg(test)]
-mod tests;
 
 /// Time since the machine was made.
 type Time = std::time::Duration;
+
+/// The first half of a group's id.
+type GroupKey = u64;

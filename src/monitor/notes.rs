@@ -1,18 +1,44 @@
-//! What the watch threads tell each other.
+//! What the monitors tell each other.
 
-use crate::{ErrorKind, runtime::Id, runtime::roster::Member, types::signature::Signature};
+use super::GroupKey;
+use crate::{ErrorKind, runtime::roster::Member, types::signature::Signature};
 use serde::{Deserialize, Serialize};
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub(super) enum Message {
-    /// A heartbeat, for neighbours only, with the call that the sender is waiting in.
-    Beat(Option<Signature>),
+    /// A heartbeat. `deaf` asks for a new link, because the old one has brought nothing of late.
+    Beat { deaf: bool },
+    /// For everyone.
+    Verdict(Verdict),
+    /// For everyone.
     Note(Note),
+    /// For one rank, by way of the neighbours that are nearest to it.
+    Routed(Routed),
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(super) struct Routed {
+    pub from: usize,
+    pub to: usize,
+    pub group: GroupKey,
+    /// `None` asks for it.
+    pub standing: Option<Standing>,
+}
+
+/// Where a rank is in one group.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub(super) struct Standing {
+    /// Its last few calls, oldest first.
+    pub calls: Vec<Signature>,
+    pub has_left: bool,
+    pub panicked: bool,
 }
 
 /// A fact that spreads to every rank. A higher version replaces a lower one of the same subject.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub(super) struct Note {
+    /// Zero if it concerns the process.
+    pub group: GroupKey,
     pub about: usize,
     pub version: u64,
     pub body: Body,
@@ -20,104 +46,123 @@ pub(super) struct Note {
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub(super) enum Body {
-    Verdict(Verdict),
-    /// Why a related group failed, through no rank of this one.
-    Related(Verdict),
     Decision(Plan),
     /// The rank's side in a disagreement about a call.
     Claim(Signature),
+    Vote(Vote),
+    /// An odd version says that the rank is silent. If it hears so, it answers with the next.
+    Presence,
     Gone(Departure),
     /// The rank's answer to the survey whose number is the note's version.
     Status(Status),
-    Vote(Vote),
 }
 
-/// A new link hears the notes in this order, so that a cause arrives before its effects.
+/// A new link hears the verdicts and then the notes in this order. So a cause arrives before its
+/// effects, and a rank's vote before the news of its exit.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Subject {
-    Verdict,
-    Related,
     Decision,
     Claim,
+    Vote,
+    Presence,
     Gone,
     Status,
-    Vote,
 }
 
 impl Note {
-    pub fn subject(&self) -> Subject {
-        match self.body {
-            Body::Verdict(_) => Subject::Verdict,
-            Body::Related(_) => Subject::Related,
+    pub fn key(&self) -> (Subject, GroupKey, usize) {
+        let subject = match self.body {
             Body::Decision(_) => Subject::Decision,
             Body::Claim(_) => Subject::Claim,
+            Body::Vote(_) => Subject::Vote,
+            Body::Presence => Subject::Presence,
             Body::Gone(_) => Subject::Gone,
             Body::Status(_) => Subject::Status,
-            Body::Vote(_) => Subject::Vote,
-        }
-    }
-
-    /// Whether every rank that it mentions exists.
-    pub fn fits(&self, size: usize) -> bool {
-        let exist = |ranks: &[usize]| ranks.iter().all(|&rank| rank < size);
-        let sound = |plan: &Plan| exist(&plan.kept) && plan.kept.is_sorted_by(|a, b| a < b);
-        self.about < size
-            && match &self.body {
-                Body::Verdict(verdict) | Body::Related(verdict) => {
-                    self.about == 0 && self.version == 0 && exist(&verdict.culprits)
-                }
-                Body::Decision(plan) => self.about == 0 && self.version == 0 && sound(plan),
-                Body::Status(status) => {
-                    exist(&status.awaited) && exist(&status.backlog) && exist(&status.quiet)
-                }
-                Body::Vote(vote) => vote.accepted.as_ref().is_none_or(|(_, plan)| sound(plan)),
-                Body::Claim(_) | Body::Gone(_) => true,
-            }
+        };
+        (subject, self.group, self.about)
     }
 }
 
-/// Why a group failed.
+impl Message {
+    /// Whether every rank that it mentions exists.
+    pub fn fits(&self, size: usize) -> bool {
+        let exist = |ranks: &[usize]| ranks.iter().all(|&rank| rank < size);
+        match self {
+            Self::Beat { .. } => true,
+            Self::Routed(routed) => exist(&[routed.from, routed.to]),
+            Self::Verdict(verdict) => exist(&verdict.culprits) && exist(&verdict.side),
+            Self::Note(Note { about, .. }) if *about >= size => false,
+            Self::Note(note) => match &note.body {
+                Body::Decision(plan) => note.about == 0 && note.version == 0 && exist(&plan.kept),
+                Body::Status(status) => {
+                    exist(&status.quiet) && status.waits.iter().all(|wait| exist(&wait.awaited))
+                }
+                Body::Vote(vote) => vote.accepted.iter().all(|(_, plan)| exist(&plan.kept)),
+                Body::Claim(_) | Body::Presence | Body::Gone(_) => true,
+            },
+        }
+    }
+}
+
+/// Why groups fail: all that hold a culprit, and one more that it `reaches`.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub(super) struct Verdict {
     pub kind: ErrorKind,
     pub culprits: Vec<usize>,
-    /// Culprits of a related group that are not in this one, and their hosts and pids.
-    pub outsiders: Vec<(Id, String)>,
     /// What they did, worded to follow their names.
-    pub deed: String,
+    pub reason: String,
+    pub reaches: Option<GroupKey>,
+    /// The witnesses, if they are a minority. To all others it is these who were cut off.
+    pub side: Vec<usize>,
 }
 
 impl Verdict {
-    pub fn new(kind: ErrorKind, mut culprits: Vec<usize>, deed: impl Into<String>) -> Self {
+    pub fn new(kind: ErrorKind, mut culprits: Vec<usize>, reason: impl Into<String>) -> Self {
         culprits.sort_unstable();
         culprits.dedup();
-        Self { kind, culprits, outsiders: Vec::new(), deed: deed.into() }
+        Self { kind, culprits, reason: reason.into(), reaches: None, side: Vec::new() }
+    }
+
+    /// Whether `other` would fail no further group.
+    pub fn covers(&self, other: &Self) -> bool {
+        (self.kind, &self.culprits, &self.side) == (other.kind, &other.culprits, &other.side)
+            && [self.reaches, None].contains(&other.reaches)
     }
 }
 
+/// How a process left the job. Both kinds are proof that it takes no further part.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub(super) enum Departure {
-    /// Its links closed with no goodbye.
+    /// It ended with no goodbye.
     Exited,
-    /// It said goodbye after these calls.
-    Left { calls: Vec<Signature>, reason: Option<String> },
-    /// It was given up for its silence, and may still be running.
-    Silent,
-    /// It was given up for its silence, and its links have closed since.
-    SilentThenClosed,
+    /// It said goodbye. These are the groups that it left last.
+    Left(Vec<(GroupKey, Standing)>),
 }
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub(super) struct Status {
-    pub mode: super::Mode,
-    /// Its last few calls, oldest first.
-    pub calls: Vec<Signature>,
-    /// Whom it last parked for, in the call that it is in.
-    pub awaited: Vec<usize>,
-    /// Whose hosts have not acknowledged all that it sent.
-    pub backlog: Vec<usize>,
+    /// Its last few calls in each group.
+    pub calls: Vec<(GroupKey, Vec<Signature>)>,
+    /// All that it has in flight.
+    pub waits: Vec<Wait>,
+    /// Whose hosts have not acknowledged all that it sent, and in which group.
+    pub backlog: Vec<(GroupKey, usize)>,
     /// Neighbours that it has not heard for half the liveness timeout.
     pub quiet: Vec<usize>,
+}
+
+/// A call that has not finished.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub(super) struct Wait {
+    pub group: GroupKey,
+    /// The number of a collective call. A message has none.
+    pub number: Option<u64>,
+    /// With its label and its group, for people to read.
+    pub title: String,
+    /// Some of those that it last parked for.
+    pub awaited: Vec<usize>,
+    /// Whether the rank may be doing something else meanwhile.
+    pub in_background: bool,
 }
 
 /// Ordered by attempt, then by the proposer's rank.
@@ -127,13 +172,20 @@ pub(super) type Ballot = (u64, usize);
 pub(super) struct Vote {
     /// The rank is waiting to regroup.
     pub ready: bool,
+    /// Neighbours that it cannot hear, though they are not silent. `None` until it is sure.
+    pub cuts: Option<Vec<usize>>,
+    /// It has come to regroup after a failure, and so makes no more calls in any group.
+    pub shrinks: bool,
+    /// It has dropped the group, and votes no more.
+    pub has_left: bool,
     pub promised: Ballot,
     pub accepted: Option<(Ballot, Plan)>,
 }
 
-/// The members of the next group, in the order of their new ranks.
+/// The members of the next group.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Plan {
+    /// In the old group's order.
     pub kept: Vec<usize>,
     pub newcomers: Vec<Member>,
 }

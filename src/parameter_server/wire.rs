@@ -15,7 +15,7 @@ use super::checkpoint::manifest::SavedTable;
 use super::declaration::Spec;
 use super::steps::{PushId, StepResult};
 use super::{Receipt, invalid};
-use crate::runtime::{Contact, Door, Service, frame};
+use crate::runtime::{Contact, Service, ServiceId, frame};
 use crate::types::settings::FOREVER;
 use crate::{Error, ErrorKind, Result};
 
@@ -36,8 +36,8 @@ impl Record {
     }
 }
 
-pub(super) fn door(contact: &Contact) -> Door {
-    Door { owner: contact.id, service: Service::Parameters }
+pub(super) fn door(contact: &Contact) -> ServiceId {
+    ServiceId { owner: contact.id, service: Service::Parameters }
 }
 
 #[derive(Debug, Serialize, Deserialize)]

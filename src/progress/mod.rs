@@ -4,28 +4,37 @@
 //! no timer and allocates nothing.
 
 mod drive;
-mod idler;
 mod lane;
+mod linker;
 mod local;
 pub(crate) mod mailbox;
 mod scratch;
+mod segment;
 mod steps;
+mod waiting;
 
 pub(crate) use crate::topology::Topology;
-pub(crate) use idler::{Idler, Stage};
 pub(crate) use local::{place, source};
 pub(crate) use scratch::Scratch;
+pub(crate) use segment::SegmentSetup;
 pub(crate) use steps::{Buffer, Steps};
+pub(crate) use waiting::Waiting;
 
 use crate::{
-    monitor::Evidence,
-    types::NoMemory,
-    types::signature::{Digest, Head, Signature},
+    ErrorKind,
+    monitor::{Evidence, Scope},
+    runtime::Service,
+    types::{
+        NoMemory,
+        signature::{Digest, Head, Signature},
+    },
 };
-use allhands_transports::{Link, shared::ShmSlots};
+use allhands_transports::{Link, host, shared::ShmSlots};
 use lane::Lane;
+use linker::Linker;
+use std::sync::Arc;
 
-/// Why a call cannot go on. The watch turns it into a verdict.
+/// Why a call cannot go on. The monitor turns it into a verdict.
 #[derive(Debug)]
 pub(crate) struct Fault(pub Option<Box<Evidence>>);
 
@@ -34,13 +43,33 @@ impl Fault {
     pub const VERDICT: Self = Self(None);
 
     #[cold]
-    pub fn proof(kind: crate::ErrorKind, culprits: Vec<usize>, deed: String) -> Self {
-        Evidence::Proof(kind, culprits, deed).into()
+    pub fn proof(kind: ErrorKind, culprits: Vec<usize>, reason: String) -> Self {
+        Evidence::Proof(kind, culprits, reason).into()
+    }
+
+    /// The operating system refused the rank `me` what it needed to `act`.
+    #[cold]
+    pub fn system(me: usize, act: &str, error: &std::io::Error) -> Self {
+        let cause = host::descriptor_limit(error).unwrap_or_else(|| error.to_string());
+        Self::proof(ErrorKind::System, vec![me], format!("cannot {act}: {cause}"))
+    }
+
+    /// Tells the monitor, and does not wait for its verdict.
+    pub fn report(self, scope: &Scope) {
+        self.0.into_iter().for_each(|evidence| scope.report(*evidence));
+    }
+
+    /// Tells the monitor, and waits until the group has failed or is gone.
+    pub async fn settle(self, scope: &Scope) {
+        self.report(scope);
+        scope
+            .until(|| (scope.has_failed() || scope.is_closed() || !scope.is_ours()).then_some(()))
+            .await;
     }
 
     #[cold]
     pub fn no_memory(me: usize, lack: NoMemory) -> Self {
-        Self::proof(crate::ErrorKind::System, vec![me], lack.to_string())
+        Self::proof(ErrorKind::System, vec![me], lack.to_string())
     }
 
     /// `peer` sent `theirs` during the call `mine`, whose head differs.
@@ -56,7 +85,7 @@ impl Fault {
     pub fn link(peer: usize, error: &std::io::Error) -> Self {
         match error.kind() {
             std::io::ErrorKind::InvalidData => Self::proof(
-                crate::ErrorKind::Corrupt,
+                ErrorKind::Corrupt,
                 vec![peer],
                 "wrote nonsense into shared memory".into(),
             ),
@@ -75,7 +104,7 @@ impl From<Evidence> for Fault {
 pub(crate) type Flow<T = ()> = Result<T, Fault>;
 
 pub(crate) struct Engine {
-    pub idler: Idler,
+    pub waiting: Waiting,
     pub slots: Option<ShmSlots>,
     /// The current call, or the last.
     pub signature: Signature,
@@ -93,27 +122,38 @@ pub(crate) struct Engine {
     lanes: Vec<Option<Lane>>,
     /// The peers whose lanes have work.
     active: Vec<usize>,
+    linker: Arc<Linker>,
+    /// How many lanes wait for their links.
+    unlinked: usize,
+    /// The host's shared memory, until the first call has attached it.
+    pub unattached: Option<Arc<SegmentSetup>>,
 }
 
 impl Engine {
-    pub fn new(mut idler: Idler, size: usize) -> Self {
-        idler.waiter.reserve(2 * size);
-        let (slots, scratch, peers, spare) = Default::default();
-        let (lanes, active) = ((0..size).map(|_| None).collect(), Vec::with_capacity(size));
+    pub fn new(waiting: Waiting) -> Self {
+        let size = waiting.scope.members.len();
         Self {
-            idler,
-            slots,
+            linker: Linker::new(waiting.scope.clone(), Service::Calls),
+            waiting,
+            slots: None,
             signature: Signature([0; 4]),
             head: Head::default(),
             first_head: Head::default(),
             phase: 0,
             digest: Digest::default(),
-            scratch,
-            peers,
-            spare,
-            lanes,
-            active,
+            scratch: Scratch::default(),
+            peers: Vec::new(),
+            spare: Default::default(),
+            lanes: (0..size).map(|_| None).collect(),
+            active: Vec::new(),
+            unlinked: 0,
+            unattached: None,
         }
+    }
+
+    /// Takes the links that other ranks make for calls. It belongs on the background thread.
+    pub fn serve(&self) -> impl Future<Output = ()> + Send + use<> {
+        self.linker.clone().serve()
     }
 
     /// Makes `call` the current one.
@@ -126,8 +166,67 @@ impl Engine {
         }
     }
 
-    /// Installs or replaces the link to `peer`.
-    pub fn set_link(&mut self, peer: usize, link: Link) {
-        self.lanes[peer] = Some(Lane::new(link));
+    /// A lane for a peer that has had none. Its link may still have to be made.
+    #[cold]
+    fn open_lane(&mut self, peer: usize) {
+        self.lanes[peer] = Some(Lane::new(Link::Pending));
+        self.unlinked += 1;
+        self.linker.want(peer);
+        self.make_room();
+    }
+
+    /// Lets a call use every lane and park on it without allocating.
+    fn make_room(&mut self) {
+        self.active.reserve(self.lanes.len() - self.active.len());
+        self.waiting.reserve(self.lanes.len());
+    }
+
+    /// Puts the links that have been made into their lanes.
+    #[cold]
+    fn install_links(&mut self) {
+        for (peer, link) in self.linker.take() {
+            match &mut self.lanes[peer] {
+                Some(lane) if matches!(lane.link, Link::Pending) => {
+                    lane.link = link;
+                    self.unlinked -= 1;
+                }
+                Some(_) => {}
+                none => *none = Some(Lane::new(link)),
+            }
+        }
+    }
+
+    /// Makes the link to every peer that has none, and ends early only with a verdict.
+    pub async fn link_all(&mut self) -> Flow {
+        let scope = self.waiting.scope.clone();
+        let mut missing = Vec::from_iter((0..self.lanes.len()).filter(|&peer| peer != scope.rank));
+        missing.retain(|&peer| self.lanes[peer].is_none());
+        missing.iter().filter(|&&peer| peer > scope.rank).for_each(|&peer| self.linker.want(peer));
+        self.make_room();
+        let linked = scope.until(|| {
+            self.install_links();
+            missing.retain(|&peer| self.lanes[peer].is_none());
+            self.waiting.publish(missing.iter().copied());
+            missing.is_empty().then_some(())
+        });
+        tokio::select! { biased; () = linked => Ok(()), () = scope.trouble() => Err(Fault::VERDICT) }
+    }
+
+    /// Waits for the host's shared memory, and gives the ranks that have it.
+    #[cold]
+    pub async fn attach(&mut self) -> Flow<Vec<usize>> {
+        let Some(setup) = self.unattached.clone() else { return Ok(Vec::new()) };
+        self.waiting.publish(setup.awaited().iter().copied());
+        let obtained = setup.obtain().await?;
+        self.unattached = None;
+        let Some((segment, present)) = obtained else { return Ok(Vec::new()) };
+        let ranks = Vec::from_iter(present.iter().map(|&member| setup.mates[member]));
+        let ((slots, waker, pipes), me) = (segment.split(&present), self.waiting.scope.rank);
+        (self.slots, self.waiting.shared) = (Some(slots), Some(waker));
+        for (&peer, pipe) in ranks.iter().filter(|&&rank| rank != me).zip(pipes) {
+            self.lanes[peer] = Some(Lane::new(Link::Shared(pipe)));
+        }
+        self.make_room();
+        Ok(ranks)
     }
 }

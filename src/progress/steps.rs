@@ -68,8 +68,10 @@ impl<'a> Steps<'a> {
 
     #[inline]
     fn lane(&mut self, peer: usize) -> &mut Lane {
-        let lane =
-            self.engine.lanes[peer].as_mut().expect("a formed group has a link to every peer");
+        if self.engine.lanes[peer].is_none() {
+            self.engine.open_lane(peer);
+        }
+        let lane = self.engine.lanes[peer].as_mut().expect("it has just been opened");
         if !std::mem::replace(&mut lane.listed, true) {
             self.engine.active.push(peer);
         }
@@ -116,7 +118,7 @@ impl<'a> Steps<'a> {
     /// Whether [`finish`](Self::finish) has anything to do.
     #[inline]
     pub fn is_unfinished(&mut self) -> bool {
-        !self.engine.active.is_empty() || self.engine.idler.tired(0)
+        !self.engine.active.is_empty() || self.engine.waiting.budget_spent(0)
     }
 
     /// Like [`copy`](Self::copy), a `piece` at a time whenever no link can move.
@@ -129,8 +131,8 @@ impl<'a> Steps<'a> {
                 self.copy(from.start + done..from.start + done + moved, to + done);
                 done += moved;
             }
-            if self.engine.idler.tired(moved) {
-                self.engine.idler.rest().await?;
+            if self.engine.waiting.budget_spent(moved) {
+                self.engine.waiting.yield_now().await?;
             }
         }
         Ok(())

@@ -4,7 +4,7 @@ mod custom;
 mod identity;
 mod kernels;
 
-pub(crate) use crate::types::{Op, Received, Scalar, Staging, TypeTag};
+pub(crate) use crate::types::{Op, Scalar};
 pub(crate) use custom::Custom;
 pub(crate) use identity::fill_with_identity;
 pub(crate) use kernels::{kernel, narrow, widen};

@@ -1,5 +1,6 @@
 use super::*;
 use crate::Element;
+use crate::types::{Received, TypeTag};
 use bytemuck::{cast_slice, cast_slice_mut};
 use half::bf16;
 

@@ -1,7 +1,10 @@
-//! Where a node listens, and which addresses it offers.
+//! Where a runtime listens, and which addresses it offers.
 
 use super::Id;
-use crate::{Error, ErrorKind, Result, types::error::listed, types::settings::Settings};
+use crate::{
+    Error, ErrorKind, Result, fingerprint,
+    types::{error::listed, settings::Settings},
+};
 use allhands_transports::{host, tcp};
 use if_addrs::Interface;
 use ipnet::IpNet;
@@ -11,31 +14,47 @@ use std::{
     net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener},
 };
 
-/// How to reach a node.
+/// How to reach a runtime.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Contact {
     pub id: Id,
-    /// Equal for nodes that share a loopback interface.
+    /// Equal for runtimes that share a loopback interface, and for clones of one virtual machine.
     pub network: u64,
-    /// For those nodes.
-    pub loopback: Option<SocketAddr>,
-    /// For all others, as `host:port`.
+    /// What those try first.
+    shortcut: Option<SocketAddr>,
+    /// As `host:port`.
     pub addresses: Vec<String>,
+    /// Whether it also listens on a Unix socket.
+    pub has_socket: bool,
 }
 
 impl Contact {
-    /// The contact of a node that does not listen.
-    pub(super) fn unreachable(id: Id) -> Self {
-        let network = crate::fingerprint([host::kernel(), host::network()].map(String::into_bytes));
-        Self { id, network, loopback: None, addresses: Vec::new() }
+    /// The contact of a runtime that does not listen.
+    pub fn unreachable(id: Id) -> Self {
+        let network = fingerprint([host::kernel(), host::network()].map(String::into_bytes));
+        Self { id, network, shortcut: None, addresses: Vec::new(), has_socket: false }
     }
 
-    /// What to dial from the node `from`.
-    pub fn targets(&self, from: &Self) -> Vec<String> {
-        match self.loopback {
-            Some(loopback) if self.network == from.network => vec![loopback.to_string()],
-            _ => self.addresses.clone(),
+    /// Anyone on the host can list the Unix sockets, so the name does not give away the id.
+    pub fn socket_name(&self) -> u64 {
+        bytemuck::cast::<_, [u64; 2]>(super::derive_id(self.id, ["socket"]))[0]
+    }
+
+    /// The same, but to be dialled only at an address that has worked.
+    pub fn at(&self, address: SocketAddr) -> Self {
+        Self { shortcut: None, addresses: vec![address.to_string()], ..*self }
+    }
+
+    pub fn shortcut_from(&self, from: &Self) -> Option<String> {
+        self.shortcut.filter(|_| self.network == from.network).map(|address| address.to_string())
+    }
+
+    /// Whether the two are on one host for sure. Clones of a machine differ in their addresses.
+    pub fn is_beside(&self, other: &Self) -> bool {
+        fn hosts(contact: &Contact) -> impl Iterator<Item = Option<&str>> {
+            contact.addresses.iter().map(|address| address.rsplit_once(':').map(|(host, _)| host))
         }
+        self.network == other.network && hosts(self).eq(hosts(other))
     }
 }
 
@@ -62,13 +81,17 @@ pub(super) fn listen(id: Id, settings: &Settings) -> Result<(TcpListener, Contac
     };
     let local = listener.local_addr()?;
     let mut contact = Contact::unreachable(id);
-    if let Some(advertised) = &settings.advertise {
-        contact.addresses = vec![with_port(advertised, local.port())?];
-    } else {
-        let at = |ip| SocketAddr::new(ip, local.port());
-        contact.addresses = offered.into_iter().map(|ip| at(ip).to_string()).collect();
-        contact.loopback = local.ip().is_unspecified().then(|| at(Ipv4Addr::LOCALHOST.into()));
-    }
+    let at = |ip| SocketAddr::new(ip, local.port());
+    contact.addresses = match &settings.advertise {
+        Some(advertised) => vec![with_port(advertised, local.port())?],
+        None => offered.into_iter().map(|ip| at(ip).to_string()).collect(),
+    };
+    // Behind NAT, the advertised address may not lead back in from inside. A listener on loopback
+    // that advertises another address is behind a tunnel, which is meant to be used.
+    contact.shortcut = match local.ip() {
+        ip if ip.is_unspecified() => Some(at(Ipv4Addr::LOCALHOST.into())),
+        ip => (!ip.is_loopback()).then_some(local),
+    };
     Ok((listener, contact))
 }
 
@@ -99,7 +122,7 @@ fn bind(ip: IpAddr, settings: &Settings) -> Result<TcpListener> {
     for pause_ms in [0, 20, 100, 300] {
         std::thread::sleep(std::time::Duration::from_millis(pause_ms));
         for port in ports.clone() {
-            match tcp::listen(SocketAddr::new(ip, port)) {
+            match tcp::listen(SocketAddr::new(ip, port), settings.keepalive()) {
                 Ok(listener) => return Ok(listener),
                 Err(error) => last = error,
             }

@@ -1,115 +1,164 @@
-//! Opening a connection to another node.
+//! Opening a connection to another runtime.
 
 use super::{
-    Contact, Door, Endpoint,
-    handshake::{Challenge, Hello, Proof, Refusal, VERSION},
+    Contact, Endpoint, ServiceId,
+    handshake::{Challenge, Hello, Proof, Refusal, VERSION, Wish},
 };
-use allhands_transports::tcp;
+use crate::rendezvous::Backoff;
+use allhands_transports::{host, shared, tcp};
 use bytemuck::{Zeroable, bytes_of, bytes_of_mut};
 use futures_util::{StreamExt, stream::FuturesUnordered};
 use std::{
     io,
-    net::{IpAddr, SocketAddr},
+    net::SocketAddr,
     time::{Duration, Instant},
 };
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
-    net::{TcpStream, lookup_host},
+    net::{TcpStream, UnixStream, lookup_host},
     time::{sleep, timeout_at},
 };
 
 /// One attempt ends after this, so that an address which swallows packets is tried afresh.
 const ATTEMPT: Duration = Duration::from_secs(20);
-/// A host that has just ended a connection answers a new one within this.
-const REDIAL: Duration = Duration::from_secs(2);
 
 #[derive(Debug, Clone, thiserror::Error)]
 pub(crate) enum DialError {
-    /// Every address refuses, or is now someone else's.
+    /// Every address refuses, or is now someone else's. A firewall can make it look so.
     #[error("{0}")]
     Gone(String),
-    /// The node is there, and has another secret or protocol version.
+    /// The runtime is there, and has another secret or protocol version.
     #[error("{0}")]
     Incompatible(String),
-    /// Nothing is known for sure, and another attempt may succeed.
+    /// This process has no descriptor left.
+    #[error("{0}")]
+    Exhausted(String),
+    /// The connection was made, and ended before the answer. So does a port forwarder with nothing
+    /// behind it, or a runtime that has too many strangers.
+    #[error("{0}")]
+    Dropped(String),
+    /// The host took the connection, and the process did not answer.
+    #[error("{0}")]
+    Mute(String),
+    /// Nothing answered.
     #[error("{0}")]
     Unreachable(String),
 }
 
+impl From<io::Error> for DialError {
+    fn from(error: io::Error) -> Self {
+        use io::ErrorKind::{BrokenPipe, ConnectionRefused, ConnectionReset, UnexpectedEof};
+        match (host::descriptor_limit(&error), error.kind()) {
+            (Some(limit), _) => Self::Exhausted(limit),
+            (_, ConnectionRefused) => Self::Gone(error.to_string()),
+            (_, UnexpectedEof | ConnectionReset | BrokenPipe) => Self::Dropped(error.to_string()),
+            _ => Self::Unreachable(error.to_string()),
+        }
+    }
+}
+
 impl Endpoint {
-    /// Connects to a door of `contact` as rank `from`, and repeats uncertain failures until
-    /// `deadline`. The connection is delivered there only if the door is or becomes open.
+    /// Connects to a service of `contact` as rank `from`, and repeats uncertain failures until
+    /// `deadline`. The connection is delivered there only if the service is or becomes open.
     pub async fn dial(
         &self,
         contact: &Contact,
-        door: Door,
+        id: ServiceId,
         from: usize,
         deadline: Instant,
     ) -> Result<TcpStream, DialError> {
-        let mut pause = Duration::from_millis(5);
+        let mut backoff = Backoff::new(Duration::from_millis(10), Duration::from_secs(1));
         loop {
-            let end = deadline.min(Instant::now() + ATTEMPT);
-            match self.dial_once(contact, door, from as u32, end).await {
-                Err(DialError::Unreachable(_)) if Instant::now() + 2 * pause < deadline => {
-                    sleep(pause).await
-                }
+            let pause = backoff.next_pause();
+            match self.dial_once(contact, id, from, deadline).await {
+                Err(DialError::Unreachable(_) | DialError::Mute(_) | DialError::Dropped(_))
+                    if Instant::now() + 2 * pause < deadline => {}
                 outcome => return outcome,
             }
-            pause = (pause * 2).min(Duration::from_secs(1));
+            sleep(pause).await;
         }
     }
 
-    /// Makes one attempt, straight after a connection with the address `far` has ended. It keeps to
-    /// that address if `contact` offers it, since others may swallow packets.
-    pub async fn redial(
+    /// Makes one attempt: by the shortcut if `contact` seems to be on this host, and if that fails,
+    /// by all its addresses.
+    pub async fn dial_once(
         &self,
         contact: &Contact,
-        far: Option<IpAddr>,
-        door: Door,
+        id: ServiceId,
         from: usize,
+        deadline: Instant,
     ) -> Result<TcpStream, DialError> {
-        let far = far.map(|ip| ip.to_canonical());
-        let is_far = |it: &&String| it.parse().is_ok_and(|it: SocketAddr| Some(it.ip()) == far);
-        let known = contact.addresses.iter().find(is_far).map(|address| vec![address.clone()]);
-        let addresses = known.unwrap_or_else(|| contact.addresses.clone());
-        let contact = Contact { addresses, ..*contact };
-        self.dial_once(&contact, door, from as u32, Instant::now() + REDIAL).await
+        let (wish, end) = (Wish::new(id, from), deadline.min(Instant::now() + ATTEMPT));
+        let mut others = contact.addresses.clone();
+        if let Some(shortcut) = contact.shortcut_from(self.contact()) {
+            others.retain(|address| *address != shortcut);
+            match self.race(vec![shortcut], contact, wish, end).await {
+                // On this host, a runtime that has ended has no other address either.
+                Err(DialError::Gone(_))
+                    if !(others.is_empty() || self.has_ended(contact).await) => {}
+                outcome => return outcome,
+            }
+        }
+        self.race(others, contact, wish, end).await
     }
 
-    /// Tries all addresses side by side. Only the first to answer gets the proof, so the far end
-    /// keeps the same connection as this one.
-    async fn dial_once(
+    /// Connects to a service of a runtime on this host.
+    pub async fn dial_local(
         &self,
         contact: &Contact,
-        door: Door,
-        from: u32,
+        id: ServiceId,
+        from: usize,
+    ) -> io::Result<UnixStream> {
+        let stream = shared::connect(contact.socket_name()).await?;
+        tcp::send_now(&stream, bytes_of(&Wish::new(id, from))).map(|_| stream)
+    }
+
+    /// Whether this host's own kernel says that the runtime is no more. No firewall can feign that.
+    pub async fn has_ended(&self, contact: &Contact) -> bool {
+        let refused = |error: io::Error| error.kind() == io::ErrorKind::ConnectionRefused;
+        contact.has_socket
+            && contact.is_beside(self.contact())
+            && shared::connect(contact.socket_name()).await.is_err_and(refused)
+    }
+
+    /// Tries all `targets` side by side. Only the first to answer gets the proof, so the far end
+    /// keeps the same connection as this one.
+    async fn race(
+        &self,
+        targets: Vec<String>,
+        contact: &Contact,
+        wish: Wish,
         end: Instant,
     ) -> Result<TcpStream, DialError> {
         let attempt = |target: String| async move {
-            let greeted =
-                timeout_at(end.into(), self.greet_name(&target, contact, door, from)).await;
-            (target, greeted.unwrap_or_else(|_| Err(DialError::Unreachable("no answer".into()))))
+            let greeted = self.greet_name(&target, contact, wish, end).await;
+            (target, greeted)
         };
-        let mut attempts: FuturesUnordered<_> =
-            contact.targets(self.contact()).into_iter().map(attempt).collect();
-        let (mut causes, mut gone) = (Vec::new(), true);
+        let mut attempts: FuturesUnordered<_> = targets.into_iter().map(attempt).collect();
+        let (mut causes, mut dropped, mut mute, mut unanswered) = (Vec::new(), false, false, false);
         while let Some((target, outcome)) = attempts.next().await {
             match outcome {
                 Ok((mut stream, proof)) => {
-                    stream.write_all(bytes_of(&proof)).await.map_err(classify)?;
+                    stream.write_all(bytes_of(&proof)).await?;
                     return Ok(stream);
                 }
-                Err(error @ DialError::Incompatible(_)) => return Err(error),
+                Err(error @ (DialError::Incompatible(_) | DialError::Exhausted(_))) => {
+                    return Err(error);
+                }
                 Err(error) => {
-                    gone &= matches!(error, DialError::Gone(_));
+                    dropped |= matches!(error, DialError::Dropped(_));
+                    mute |= matches!(error, DialError::Mute(_));
+                    unanswered |= matches!(error, DialError::Unreachable(_));
                     causes.push(format!("{target}: {error}"));
                 }
             }
         }
         Err(match causes.join("; ") {
             none if none.is_empty() => DialError::Gone("it has no address but loopback".into()),
-            causes if gone => DialError::Gone(causes),
-            causes => DialError::Unreachable(causes),
+            causes if mute => DialError::Mute(causes),
+            causes if unanswered => DialError::Unreachable(causes),
+            causes if dropped => DialError::Dropped(causes),
+            causes => DialError::Gone(causes),
         })
     }
 
@@ -117,11 +166,11 @@ impl Endpoint {
         &self,
         target: &str,
         contact: &Contact,
-        door: Door,
-        from: u32,
+        wish: Wish,
+        end: Instant,
     ) -> Result<(TcpStream, Proof), DialError> {
-        let greet = |address| Box::pin(self.greet(address, contact, door, from));
-        let attempts: Vec<_> = lookup_host(target).await.map_err(classify)?.map(greet).collect();
+        let greet = |address| Box::pin(self.greet(address, contact, wish, end));
+        let attempts: Vec<_> = before(end, lookup_host(target)).await?.map(greet).collect();
         if attempts.is_empty() {
             return Err(DialError::Unreachable("the name has no address".into()));
         }
@@ -132,15 +181,16 @@ impl Endpoint {
         &self,
         address: SocketAddr,
         contact: &Contact,
-        door: Door,
-        from: u32,
+        wish: Wish,
+        end: Instant,
     ) -> Result<(TcpStream, Proof), DialError> {
         let nonce = super::random().map_err(|error| DialError::Unreachable(error.to_string()))?;
         let (hello, mut challenge) = (Hello::new(contact.id, nonce), Challenge::zeroed());
-        let mut stream = tcp::connect(address).await.map_err(classify)?;
-        stream.write_all(bytes_of(&hello)).await.map_err(classify)?;
-        stream.read_exact(bytes_of_mut(&mut challenge)).await.map_err(classify)?;
-        match hello.prove(&self.key, &challenge, door, from) {
+        let mut stream = before(end, tcp::connect(address, self.keepalive)).await?;
+        stream.write_all(bytes_of(&hello)).await?;
+        let answer = timeout_at(end.into(), stream.read_exact(bytes_of_mut(&mut challenge))).await;
+        answer.map_err(|_| DialError::Mute("connected, but got no answer".into()))??;
+        match hello.prove(&self.key, &challenge, wish) {
             Ok(proof) => Ok((stream, proof)),
             Err(Refusal::SomeoneElse) => {
                 Err(DialError::Gone("another program has the port".into()))
@@ -155,9 +205,10 @@ impl Endpoint {
     }
 }
 
-fn classify(error: io::Error) -> DialError {
-    match error.kind() {
-        io::ErrorKind::ConnectionRefused => DialError::Gone(error.to_string()),
-        _ => DialError::Unreachable(error.to_string()),
-    }
+async fn before<T>(
+    end: Instant,
+    step: impl Future<Output = io::Result<T>>,
+) -> Result<T, DialError> {
+    let late = |_| DialError::Unreachable("no answer: the connection timed out".into());
+    Ok(timeout_at(end.into(), step).await.map_err(late)??)
 }

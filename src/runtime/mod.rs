@@ -1,21 +1,21 @@
 //! Authenticated connections between processes, on a background thread of their own.
 
+mod acceptor;
 mod addresses;
 mod dial;
 pub(crate) mod frame;
 pub(crate) mod handshake;
-mod lobby;
-mod node;
 pub(crate) mod roster;
+mod thread;
 
+pub(crate) use acceptor::Incoming;
 pub(crate) use addresses::Contact;
 pub(crate) use dial::DialError;
-pub(crate) use lobby::Visitors;
-pub(crate) use node::{Endpoint, Node};
+pub(crate) use thread::{Endpoint, Runtime};
 
 use crate::{Error, ErrorKind, Result};
 
-/// A random name for a node or a group.
+/// A random name for a runtime or a group.
 pub(crate) type Id = [u8; 16];
 
 /// Bytes that nobody can guess.
@@ -26,31 +26,47 @@ pub(crate) fn random<const N: usize>() -> Result<[u8; N]> {
     Ok(bytes)
 }
 
+/// The name of something made from `parent`, which every process works out alike.
+pub(crate) fn derive_id<P: AsRef<[u8]>>(parent: Id, parts: impl IntoIterator<Item = P>) -> Id {
+    use sha2::{Digest, Sha256};
+    let hash = parts.into_iter().fold(Sha256::new().chain_update(parent), Digest::chain_update);
+    let hash = hash.finalize();
+    std::array::from_fn(|at| hash[at])
+}
+
 /// What a connection is for.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) enum Service {
     CheckIn,
     Join,
     Parameters,
-    Watch,
+    Monitor,
     Calls,
     Messages,
+    Segment,
 }
 
 impl Service {
-    const ALL: [Self; 6] =
-        [Self::CheckIn, Self::Join, Self::Parameters, Self::Watch, Self::Calls, Self::Messages];
+    const ALL: [Self; 7] = [
+        Self::CheckIn,
+        Self::Join,
+        Self::Parameters,
+        Self::Monitor,
+        Self::Calls,
+        Self::Messages,
+        Self::Segment,
+    ];
 
     /// A group's links may be dialled before the far end knows of the group.
     fn may_come_early(self) -> bool {
-        matches!(self, Self::Watch | Self::Calls | Self::Messages)
+        matches!(self, Self::Monitor | Self::Calls | Self::Messages | Self::Segment)
     }
 }
 
-/// Where a connection is delivered, behind a node's one listener.
+/// Where a connection is delivered, behind a runtime's one listener.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub(crate) struct Door {
-    /// The group, or the node itself for a service that belongs to no group.
+pub(crate) struct ServiceId {
+    /// The group, or the runtime itself for a service that belongs to no group.
     pub owner: Id,
     pub service: Service,
 }

@@ -1,12 +1,16 @@
-//! Who is in a group, and where each runs.
+//! Who is in a job, and where each runs.
 
 use crate::{
+    fingerprint,
     runtime::{Contact, Id},
     types::settings::{Settings, Transport},
 };
 use allhands_transports::host;
 use serde::{Deserialize, Serialize};
-use std::{collections::BTreeSet, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
 
 /// The most ranks in one group.
 pub(crate) const MAX_SIZE: usize = 16_384;
@@ -18,15 +22,18 @@ pub(crate) struct Member {
     pub host: String,
     pub pid: u32,
     /// Equal for ranks that compete for the same cores.
-    pub kernel: u64,
+    pub machine: u64,
     /// Equal for ranks that count as local to each other.
     pub place: u64,
     /// Equal for ranks that may be able to share memory.
-    pub neighbourhood: Option<u64>,
+    pub shm_domain: Option<u64>,
+    /// Its rank when the group was last whole, or the rank that it asks for as a newcomer.
+    pub home: Option<usize>,
     pub liveness: Duration,
     /// The cores that it may use, as inclusive runs.
     cores: Vec<(u16, u16)>,
-    quota: Option<u16>,
+    /// The cgroup that allows it fewer cores than those, and how many.
+    quota: Option<(u64, u16)>,
 }
 
 impl Member {
@@ -34,17 +41,18 @@ impl Member {
         let (cores, quota) = host::cores();
         let runs = cores.chunk_by(|a, b| a + 1 == *b).map(|run| (run[0], run[run.len() - 1]));
         let label = settings.tuning.host.map_or(0, |label| u64::from(label) + 1);
-        let place = crate::fingerprint([contact.network, label].map(u64::to_le_bytes));
+        let place = fingerprint([contact.network, label].map(u64::to_le_bytes));
         Self {
             host: host::name(),
             pid: std::process::id(),
-            kernel: crate::fingerprint([host::kernel()]),
+            machine: fingerprint([host::kernel()]),
             place,
-            neighbourhood: (settings.transport == Transport::Auto)
+            shm_domain: (settings.transport == Transport::Auto && contact.has_socket)
                 .then(|| place ^ u64::from(host::user())),
+            home: None,
             liveness: settings.liveness_timeout,
             cores: runs.collect(),
-            quota,
+            quota: quota.map(|cores| (host::quota_group().unwrap_or(0), cores)),
             contact,
         }
     }
@@ -57,38 +65,53 @@ impl Member {
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub(crate) struct Roster {
-    /// Fresh for each run, and for each group made from another.
+    /// Fresh for each run, and for each regrouping.
     pub id: Id,
     pub members: Vec<Member>,
 }
 
 impl Roster {
-    /// The roster of a group made from this one. `salt` tells it from any other.
-    pub fn derive(&self, salt: &[u8], members: Vec<Member>) -> Self {
-        use sha2::{Digest, Sha256};
-        let mut hash = Sha256::new().chain_update(self.id).chain_update(salt);
-        members.iter().for_each(|member| hash.update(member.contact.id));
-        let hash = hash.finalize();
-        Self { id: std::array::from_fn(|at| hash[at]), members }
+    /// The rank of the process whose runtime is `id`.
+    pub fn rank_of(&self, id: Id) -> Option<usize> {
+        self.members.iter().position(|member| member.contact.id == id)
     }
 
-    pub fn rank_of(&self, node: Id) -> Option<usize> {
-        self.members.iter().position(|member| member.contact.id == node)
-    }
-
-    /// As in "rank 3 (node7, pid 4411)".
-    pub fn name(&self, rank: usize) -> String {
-        format!("rank {rank} ({})", self.members[rank].process())
-    }
-
-    /// How many ranks run on the machine of `rank`, and how many cores they have between them.
+    /// How many ranks compete with `rank` for cores, itself included, and for how many: those of its
+    /// machine, or those of its cgroup if that is tighter.
     pub fn ranks_and_cores(&self, rank: usize) -> (usize, usize) {
         let me = &self.members[rank];
-        let beside: Vec<_> =
-            self.members.iter().filter(|other| other.kernel == me.kernel).collect();
-        let runs: BTreeSet<_> = beside.iter().flat_map(|other| &other.cores).collect();
-        let cores: BTreeSet<u16> =
-            runs.into_iter().flat_map(|&(first, last)| first..=last).collect();
-        (beside.len(), cores.len().min(me.quota.map_or(usize::MAX, usize::from)).max(1))
+        let beside = Vec::from_iter(self.members.iter().filter(|it| it.machine == me.machine));
+        let runs = BTreeSet::from_iter(beside.iter().flat_map(|other| &other.cores));
+        let cores = BTreeSet::from_iter(runs.into_iter().flat_map(|&(first, last)| first..=last));
+        let mut quotas = BTreeMap::<_, usize>::new();
+        beside.iter().for_each(|other| *quotas.entry(other.quota).or_default() += 1);
+        let machine = (beside.len(), cores.len().max(1));
+        let cgroup = me.quota.map(|(_, cores)| (quotas[&me.quota], usize::from(cores).max(1)));
+        cgroup.filter(|cgroup| cgroup.0 * machine.1 > machine.0 * cgroup.1).unwrap_or(machine)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn pods(count: u64, ranks_each: usize, quota: u16, cores: u16) -> Roster {
+        let member = Member::local(Contact::unreachable([0; 16]), &Settings::default());
+        let of = |pod| Member {
+            cores: vec![(0, cores - 1)],
+            quota: Some((pod, quota)),
+            ..member.clone()
+        };
+        Roster {
+            id: [0; 16],
+            members: (0..count).flat_map(|pod| vec![of(pod); ranks_each]).collect(),
+        }
+    }
+
+    #[test]
+    fn ranks_are_held_against_their_own_cgroup_and_their_machine() {
+        assert_eq!(pods(8, 1, 4, 64).ranks_and_cores(3), (1, 4));
+        assert_eq!(pods(8, 6, 4, 64).ranks_and_cores(3), (6, 4));
+        assert_eq!(pods(8, 2, 4, 8).ranks_and_cores(3), (16, 8));
     }
 }

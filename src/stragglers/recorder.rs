@@ -10,11 +10,13 @@
 use std::collections::HashMap;
 use std::io;
 use std::path::Path;
+use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
 use super::journal::{Facts, Header, Journal};
 use super::tally::{Charge, MOST_LABELS, OTHER_LABELS, Table, nanos};
 use super::{Report, Tally};
+use crate::types::Label;
 
 #[cfg(test)]
 mod tests;
@@ -31,8 +33,8 @@ const LABEL_SHIFT: u32 = 49;
 
 /// Small ids for labels and operations, in the order of their first use.
 struct Names {
-    texts: Vec<&'static str>,
-    ids: HashMap<&'static str, u16>,
+    texts: Vec<Arc<str>>,
+    ids: HashMap<Arc<str>, u16>,
     /// Looked up by address, which spares most calls the hashing of a text.
     recent: [Option<(&'static str, u16)>; 64],
 }
@@ -48,16 +50,21 @@ impl Names {
         if let Some((_, id)) = self.recent[slot].filter(|(seen, _)| std::ptr::eq(*seen, text)) {
             return id;
         }
-        let fits = self.texts.len() < limit || self.ids.contains_key(text);
-        let name = if fits { text } else { OTHER_LABELS };
-        let id = *self.ids.entry(name).or_insert_with(|| {
-            let id = self.texts.len() as u16;
-            self.texts.push(name);
-            journal.inspect(|journal| journal.name(id, name));
-            id
-        });
+        let id = self.id_by_text(text, limit, journal);
         self.recent[slot] = Some((text, id));
         id
+    }
+
+    fn id_by_text(&mut self, text: &str, limit: usize, journal: Option<&Journal>) -> u16 {
+        let fits = self.texts.len() < limit || self.ids.contains_key(text);
+        let name = if fits { text } else { OTHER_LABELS };
+        self.ids.get(name).copied().unwrap_or_else(|| {
+            let (id, name) = (self.texts.len() as u16, Arc::<str>::from(name));
+            journal.inspect(|journal| journal.name(id, &name));
+            self.texts.push(name.clone());
+            self.ids.insert(name, id);
+            id
+        })
     }
 }
 
@@ -98,7 +105,7 @@ pub(crate) struct Recorder {
     journal: Option<Journal>,
     origin: Instant,
     entered: u64,
-    label: Option<&'static str>,
+    label: Option<Label>,
     books: Books,
 }
 
@@ -135,7 +142,7 @@ impl Recorder {
     }
 
     /// Names the next call.
-    pub fn label(&mut self, label: &'static str) {
+    pub fn label(&mut self, label: Label) {
         self.label = Some(label);
     }
 
@@ -160,7 +167,8 @@ impl Recorder {
         let (books, journal) = (&mut self.books, self.journal.as_ref());
         // Operations are few, so there is always room for them.
         let label = match self.label.take() {
-            Some(label) => books.names.id(label, MOST_LABELS, journal),
+            Some(Label::Static(label)) => books.names.id(label, MOST_LABELS, journal),
+            Some(Label::Shared(label)) => books.names.id_by_text(&label, MOST_LABELS, journal),
             None => books.names.id(operation, 2 * MOST_LABELS, journal),
         };
         if let Some(journal) = journal {

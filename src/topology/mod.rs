@@ -2,7 +2,7 @@
 
 pub(crate) mod select;
 
-use crate::{runtime::roster::Roster, types::Tuning, types::settings::Settings};
+use crate::{types::Tuning, types::settings::Settings};
 use std::collections::BTreeMap;
 
 /// Some of the group's ranks, ascending, that run an algorithm among themselves.
@@ -58,7 +58,7 @@ impl Topology {
     pub fn new(
         rank: usize,
         lowest: &[usize],
-        roster: &Roster,
+        multi_host: bool,
         oversubscribed_cores: Option<usize>,
         settings: &Settings,
     ) -> Self {
@@ -77,8 +77,6 @@ impl Topology {
         }
         let (host, me) = positions[rank];
         let leaders = hosts.iter().map(Vec::len).min().unwrap_or(1);
-        let multi_host =
-            roster.members.iter().any(|member| member.place != roster.members[0].place);
         Self {
             all: RankSet { ranks: (0..lowest.len()).collect(), me: rank },
             host: RankSet { ranks: hosts[host].clone(), me },

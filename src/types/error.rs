@@ -2,7 +2,7 @@
 
 use crate::rendezvous::StoreError;
 use serde::{Deserialize, Serialize};
-use std::{fmt, io, sync::Arc};
+use std::{fmt, io, panic::AssertUnwindSafe, sync::Arc};
 
 /// The result of anything in this crate that can fail.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -12,8 +12,7 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 /// After an error of kind [`Argument`](ErrorKind::Argument), or a `grow_to` that too few came for,
 /// the group is as it was. After any other, it is poisoned: later calls fail at once with the first cause, until
 /// [`shrink`](crate::Group::shrink) succeeds.
-#[derive(Clone, thiserror::Error)]
-#[error("{}", .0.text)]
+#[derive(Clone)]
 pub struct Error(Arc<Details>);
 
 #[derive(Clone)]
@@ -21,6 +20,8 @@ struct Details {
     kind: ErrorKind,
     text: String,
     culprits: Vec<usize>,
+    /// Nothing can change it, so an error stays safe to hold across a panic.
+    source: Option<Arc<AssertUnwindSafe<Box<dyn std::error::Error + Send + Sync>>>>,
 }
 
 /// The kinds of [`Error`]. `docs/failures.md` says what to do about each.
@@ -65,7 +66,12 @@ pub enum ErrorKind {
 
 impl Error {
     pub(crate) fn new(kind: ErrorKind, text: impl Into<String>) -> Self {
-        Self(Arc::new(Details { kind, text: text.into(), culprits: Vec::new() }))
+        Self(Arc::new(Details { kind, text: text.into(), culprits: Vec::new(), source: None }))
+    }
+
+    fn caused_by(mut self, source: impl std::error::Error + Send + Sync + 'static) -> Self {
+        Arc::make_mut(&mut self.0).source = Some(Arc::new(AssertUnwindSafe(Box::new(source))));
+        self
     }
 
     pub(crate) fn blaming(mut self, mut culprits: Vec<usize>) -> Self {
@@ -92,6 +98,19 @@ impl Error {
     }
 }
 
+impl fmt::Display for Error {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.write_str(&self.0.text)
+    }
+}
+
+/// The source is the [`io::Error`] or [`StoreError`] of this process that led to the error, if any.
+impl std::error::Error for Error {
+    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+        Some(&*self.0.source.as_ref()?.0)
+    }
+}
+
 /// Shows the text, because `main` and `unwrap` print errors this way.
 impl fmt::Debug for Error {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -101,13 +120,14 @@ impl fmt::Debug for Error {
 
 impl From<StoreError> for Error {
     fn from(error: StoreError) -> Self {
-        Self::new(ErrorKind::Store, error.to_string())
+        Self::new(ErrorKind::Store, error.to_string()).caused_by(error)
     }
 }
 
 impl From<io::Error> for Error {
     fn from(error: io::Error) -> Self {
-        Self::new(ErrorKind::System, error.to_string())
+        let limit = allhands_transports::host::descriptor_limit(&error);
+        Self::new(ErrorKind::System, limit.unwrap_or_else(|| error.to_string())).caused_by(error)
     }
 }
 

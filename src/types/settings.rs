@@ -29,6 +29,16 @@ impl FromStr for Transport {
     }
 }
 
+/// When a group makes its TCP links.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Mesh {
+    /// All of them as it forms, so that a firewall shows at once.
+    Full,
+    /// Each on its first use.
+    Lazy,
+}
+
 /// Keeps the secret out of `Debug` output.
 #[derive(Clone)]
 pub(crate) struct Secret(pub String);
@@ -55,6 +65,9 @@ pub(crate) struct Settings {
     pub stragglers: bool,
     pub record: Option<PathBuf>,
     pub min_size: usize,
+    /// `None` leaves it to the number of hosts.
+    pub mesh: Option<Mesh>,
+    pub replaces: Option<usize>,
     pub tuning: Tuning,
 }
 
@@ -75,6 +88,8 @@ impl Default for Settings {
             stragglers: false,
             record: None,
             min_size: 1,
+            mesh: None,
+            replaces: None,
             tuning: Tuning::default(),
         }
     }
@@ -92,6 +107,11 @@ impl Settings {
         let time = |name, usual| Ok::<_, Error>(parsed(variable, name, duration)?.unwrap_or(usual));
         let transport = |text: &str| text.parse().map_err(|_| "`auto` or `tcp`");
         let count = |text: &str| text.parse().map_err(|_| "a whole number");
+        let mesh = |text: &str| match text {
+            "full" => Ok(Mesh::Full),
+            "lazy" => Ok(Mesh::Lazy),
+            _ => Err("`full` or `lazy`"),
+        };
         Ok(Self {
             job: text("ALLHANDS_JOB").unwrap_or(usual.job),
             transport: parsed(variable, "ALLHANDS_TRANSPORT", transport)?.unwrap_or_default(),
@@ -107,8 +127,15 @@ impl Settings {
             stragglers: switch(variable, "ALLHANDS_STRAGGLERS")?,
             record: variable("ALLHANDS_RECORD").map(PathBuf::from),
             min_size: parsed(variable, "ALLHANDS_MIN_SIZE", count)?.unwrap_or(usual.min_size),
+            mesh: parsed(variable, "ALLHANDS_MESH", mesh)?,
+            replaces: parsed(variable, "ALLHANDS_REPLACES", count)?,
             tuning: usual.tuning,
         })
+    }
+
+    /// How long a connection may be idle before it is probed, so that firewalls remember it.
+    pub fn keepalive(&self) -> Duration {
+        self.liveness_timeout / 3
     }
 
     pub fn secret(&self) -> Option<&str> {
@@ -119,8 +146,8 @@ impl Settings {
 /// Refuses a variable that is a slip of the hand away from one of ours. Others may be the user's.
 fn check_spelling(name: &str) -> Result<()> {
     const KNOWN: &str = "ADVERTISE CHECK_LABELS CONNECT_TIMEOUT INTERFACE JOB JOIN \
-        LIVENESS_TIMEOUT MIN_SIZE \
-        PORTS RANK RECORD REPRODUCIBLE RESTARTS SECRET SIZE STORE STRAGGLERS TIMEOUT TRANSPORT";
+        LIVENESS_TIMEOUT MESH MIN_SIZE PORTS RANK RECORD REPLACES REPRODUCIBLE RESTARTS SECRET \
+        SIZE STORE STRAGGLERS TIMEOUT TRANSPORT";
     let upper = name.to_ascii_uppercase();
     let Some(typed) = upper.strip_prefix("ALLHANDS_") else { return Ok(()) };
     // Kubernetes sets this for a Service named allhands. Its other variables resemble none of ours.

@@ -26,7 +26,7 @@ operations!(
     AllgatherValues "allgather_values", Broadcast "broadcast", BroadcastValue "broadcast_value",
     Gather "gather", Gatherv "gatherv", GathervInto "gatherv_into", Scatter "scatter",
     Alltoall "alltoall", Alltoallv "alltoallv", Split "split", Shrink "shrink", Grow "grow",
-    ReduceScatterv "reduce_scatterv", Scatterv "scatterv", Send "send", Recv "recv", SendRecv "send_recv",
+    ReduceScatterv "reduce_scatterv", Scatterv "scatterv", Send "send", Recv "recv", SendRecv "send_recv", Subgroup "subgroup",
     Scan "scan", Exscan "exscan", ReduceValues "reduce_values", AllreduceValues "allreduce_values"
 );
 

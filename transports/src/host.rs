@@ -1,7 +1,7 @@
 //! What the operating system says about this process and its machine.
 
 use rustix::process::{Resource, getrlimit};
-use std::{fs, io, thread};
+use std::{fs, io, os::unix::fs::MetadataExt, path::Path, thread};
 
 /// The host's name, for messages only: it says nothing reliable about addresses.
 pub fn name() -> String {
@@ -29,6 +29,27 @@ pub fn parent() -> u32 {
     std::os::unix::process::parent_id()
 }
 
+/// Equal, under one kernel, for processes that share a quota of processor time.
+pub fn quota_group() -> Option<u64> {
+    let groups = fs::read_to_string("/proc/self/cgroup").ok()?;
+    groups.lines().find_map(|line| {
+        let (controllers, path) = line.split_once(':')?.1.split_once(':')?;
+        let (root, file, unlimited) = match controllers {
+            "" => ("/sys/fs/cgroup", "cpu.max", "max"),
+            _ if controllers.split(',').any(|it| it == "cpu") => {
+                ("/sys/fs/cgroup/cpu", "cpu.cfs_quota_us", "-1")
+            }
+            _ => return None,
+        };
+        let limits = |folder: &&Path| {
+            fs::read_to_string(folder.join(file)).is_ok_and(|quota| !quota.starts_with(unlimited))
+        };
+        // Every container calls its own group "/", so only the inode tells them apart.
+        let own = Path::new(root).join(path.trim_start_matches('/'));
+        Some(fs::metadata(own.ancestors().find(limits)?).ok()?.ino())
+    })
+}
+
 /// The cores that this thread may run on, and the cgroup's quota if that allows fewer.
 pub fn cores() -> (Vec<u16>, Option<u16>) {
     let usable = thread::available_parallelism().map_or(1, |n| n.get() as u16);
@@ -46,6 +67,20 @@ pub fn cores() -> (Vec<u16>, Option<u16>) {
 pub fn descriptors() -> (u64, u64) {
     let open = fs::read_dir("/dev/fd").map_or(0, |entries| entries.count() as u64);
     (open, getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX))
+}
+
+/// If `error` says that descriptors have run out, the limit and how to raise it.
+pub fn descriptor_limit(error: &io::Error) -> Option<String> {
+    match error.raw_os_error()? {
+        libc::EMFILE => {
+            let limit = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
+            Some(format!(
+                "the limit of {limit} file descriptors is reached; raise it with `ulimit -n`"
+            ))
+        }
+        libc::ENFILE => Some("the system's limit of open files is reached (fs.file-max)".into()),
+        _ => None,
+    }
 }
 
 /// Asks for huge pages under a long buffer that has not been written yet. It is only a hint.

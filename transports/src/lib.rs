@@ -1,18 +1,20 @@
 //! The byte movers under [allhands](https://docs.rs/allhands): TCP, shared memory, and waiting.
 //!
-//! This crate is a part of `allhands` and promises nothing to other users. Every raw system call
-//! and all mapped memory of that library live here, behind safe types.
+//! This crate is a part of `allhands` and promises nothing to other users. The unsafe system
+//! calls and all mapped memory of that library live here, behind safe types.
 
-mod bell;
+mod backoff;
 mod copy;
+pub mod fork;
 pub mod host;
 mod link;
-mod runs;
+mod parker;
 pub mod shared;
 pub mod tcp;
-mod wait;
+mod waker;
 
-pub use bell::Bell;
+pub use backoff::Backoff;
 pub use copy::{copy, stream};
 pub use link::Link;
-pub use wait::{Interest, Patience, Waiter};
+pub use parker::{Interest, Parker, Readiness};
+pub use waker::Waker;

@@ -1,7 +1,8 @@
 //! One interface over both transports.
 
-use crate::{Interest, Waiter, copy, shared::Pipe, tcp::Stream};
-use std::{io, os::fd::AsRawFd};
+use crate::{copy, shared::Pipe, tcp::Stream};
+use rustix::event::PollFlags;
+use std::io;
 
 /// An ordered byte stream to one peer and back. No method blocks.
 ///
@@ -13,6 +14,8 @@ pub enum Link {
     Tcp(Stream),
     /// A pair of rings in shared memory. It cannot tell that the peer has gone.
     Shared(Pipe),
+    /// One that is still being dialled, and so moves nothing.
+    Pending,
 }
 
 impl Link {
@@ -22,6 +25,7 @@ impl Link {
         match self {
             Self::Tcp(stream) => stream.send(head, body),
             Self::Shared(pipe) => pipe.send(head, body),
+            Self::Pending => Ok(0),
         }
     }
 
@@ -31,6 +35,7 @@ impl Link {
         match self {
             Self::Tcp(stream) => stream.recv(head, body),
             Self::Shared(pipe) => pipe.recv(head, body, copy),
+            Self::Pending => Ok(0),
         }
     }
 
@@ -40,15 +45,25 @@ impl Link {
         match self {
             Self::Tcp(stream) => stream.recv(head, body),
             Self::Shared(pipe) => pipe.recv(head, body, crate::stream),
+            Self::Pending => Ok(0),
         }
     }
 
-    /// Whether what was sent would outlive this process. If not, wait for [`Interest::Write`].
+    /// Whether what was sent would outlive this process. If not, wait until it can be written to.
     #[inline]
     pub fn settle(&mut self) -> io::Result<bool> {
         match self {
             Self::Tcp(stream) => stream.settle(),
-            Self::Shared(_) => Ok(true),
+            Self::Shared(_) | Self::Pending => Ok(true),
+        }
+    }
+
+    /// Whether a send would move something, or fail.
+    pub fn is_writable(&mut self) -> bool {
+        match self {
+            Self::Tcp(stream) => crate::tcp::is_ready(stream.socket(), PollFlags::OUT),
+            Self::Shared(pipe) => pipe.is_writable(),
+            Self::Pending => false,
         }
     }
 
@@ -56,14 +71,6 @@ impl Link {
     pub fn expect(&mut self, bytes: usize) {
         if let Self::Tcp(stream) = self {
             stream.expect(bytes);
-        }
-    }
-
-    /// Makes the next park of `waiter` end when this link is ready.
-    pub fn subscribe(&self, waiter: &mut Waiter, interest: Interest) {
-        // A pipe's peer rings the doorbell, which the waiter always listens to.
-        if let Self::Tcp(stream) = self {
-            waiter.subscribe(stream.socket().as_raw_fd(), interest);
         }
     }
 

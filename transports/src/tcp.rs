@@ -1,23 +1,25 @@
 //! TCP sockets, driven by the caller with no reactor in between.
 
 use crate::{
+    fork,
     link::{join, spread},
-    runs::Runs,
 };
-use rustix::net::RecvFlags;
-use socket2::{Domain, SockRef, Socket, Type};
+use rustix::{
+    event::{PollFd, PollFlags, Timespec, poll},
+    net::RecvFlags,
+};
+use socket2::{Domain, SockRef, Socket, TcpKeepalive, Type};
 use std::{
     io::{self, ErrorKind, IoSlice, IoSliceMut},
     net::{Shutdown, SocketAddr, TcpListener, TcpStream},
     ops::Range,
     os::fd::{AsFd, AsRawFd},
     sync::Arc,
+    time::Duration,
 };
 
 pub use queue::readable_only_with;
 
-/// A buffer of this many bytes is in no cache, so each part is best [`warmed`] before it is sent.
-pub const COLD: usize = 8 << 20;
 /// Up to this size, joining two slices is cheaper than a vectored system call. Such a short read
 /// also fetches this much, so that a backlog of short messages takes few calls.
 const JOINED: usize = 2048;
@@ -27,13 +29,11 @@ const BATCH: usize = 64 << 10;
 const LOOPBACK_BATCH: usize = 1 << 20;
 /// This much fits any receiver's first window, so it leaves the host without being read.
 const UNCHECKED: usize = 32 << 10;
-/// This much fits the second-level cache, beside the kernel's copy of it.
-const WARMED: usize = 256 << 10;
-const CACHE_LINE: usize = 64;
 
-/// Listens on `address`, for IPv4 too if it is IPv6's wildcard.
-pub fn listen(address: SocketAddr) -> io::Result<TcpListener> {
-    let socket = open(address)?;
+/// Listens on `address`, for IPv4 too if it is IPv6's wildcard. Its connections are probed
+/// whenever they have been idle for `keepalive`.
+pub fn listen(address: SocketAddr, keepalive: Duration) -> io::Result<TcpListener> {
+    let socket = open(address, keepalive)?;
     if address.is_ipv6() {
         socket.set_only_v6(false)?;
     }
@@ -43,16 +43,26 @@ pub fn listen(address: SocketAddr) -> io::Result<TcpListener> {
     Ok(socket.into())
 }
 
-/// Connects to `address`.
-pub async fn connect(address: SocketAddr) -> io::Result<tokio::net::TcpStream> {
-    let socket = tokio::net::TcpSocket::from_std_stream(open(address)?.into());
+/// Connects to `address`. The connection is probed whenever it has been idle for `keepalive`.
+pub async fn connect(
+    address: SocketAddr,
+    keepalive: Duration,
+) -> io::Result<tokio::net::TcpStream> {
+    let socket = tokio::net::TcpSocket::from_std_stream(open(address, keepalive)?.into());
     let stream = socket.connect(address).await?;
     stream.set_nodelay(true)?;
     Ok(stream)
 }
 
-fn open(address: SocketAddr) -> io::Result<Socket> {
+fn open(address: SocketAddr, keepalive: Duration) -> io::Result<Socket> {
     let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
+    fork::keep_from_children(&socket);
+    // The kernel counts in seconds, and some firewalls forget a connection after four minutes. It
+    // is not to give up by itself, since a peer's silence is for the caller to judge.
+    let pace = keepalive.clamp(Duration::from_secs(1), Duration::from_secs(60));
+    socket.set_tcp_keepalive(
+        &TcpKeepalive::new().with_time(pace).with_interval(pace).with_retries(127),
+    )?;
     // Dialling sockets need it too, or their TIME_WAIT keeps a later listener off the port.
     socket.set_reuse_address(true)?;
     socket.set_nonblocking(true)?;
@@ -65,17 +75,23 @@ fn open(address: SocketAddr) -> io::Result<Socket> {
     Ok(socket)
 }
 
+/// Makes the closing of `socket` a reset, which its peer cannot take for this process's exit.
+pub fn reset_on_close(socket: &impl AsFd) {
+    let _ = SockRef::from(socket).set_linger(Some(Duration::ZERO));
+}
+
+/// Whether a listener has a connection to accept, or a socket something to read.
+pub fn is_readable(socket: &impl AsFd) -> bool {
+    is_ready(socket, PollFlags::IN)
+}
+
+pub(crate) fn is_ready(socket: &impl AsFd, flags: PollFlags) -> bool {
+    poll(&mut [PollFd::new(socket, flags)], Some(&Timespec::default())) == Ok(1)
+}
+
 /// Writes what fits into a non-blocking socket, and never raises SIGPIPE.
 pub fn send_now(socket: &impl AsFd, bytes: &[u8]) -> io::Result<usize> {
     moved(rustix::net::send(socket, bytes, no_signal()).map_err(Into::into))
-}
-
-/// The front of `bytes`, read into the cache. This loop fetches from memory so much faster than the
-/// kernel's copy that the two together beat the copy alone.
-pub fn warmed(bytes: &[u8]) -> &[u8] {
-    let front = &bytes[..bytes.len().min(WARMED)];
-    std::hint::black_box(front.iter().step_by(CACHE_LINE).fold(0, |all, byte| all ^ byte));
-    front
 }
 
 /// Reads what a non-blocking socket has. The stream's end is an error.
@@ -118,7 +134,6 @@ pub struct Stream {
     unread: Range<usize>,
     settling: bool,
     low_water: usize,
-    runs: Option<Runs>,
 }
 
 impl Stream {
@@ -135,15 +150,7 @@ impl Stream {
             unread: 0..0,
             settling: false,
             low_water: 1,
-            runs: None,
         })
-    }
-
-    /// Lets short messages that follow each other one way share a packet. Both ends must call this,
-    /// and take turns: neither may send while a message of the other's from an earlier turn is on
-    /// its way. So a process that dies with bytes held has no unread input, which would drop them.
-    pub fn joining_runs(self) -> Self {
-        Self { runs: (cfg!(target_os = "linux") && self.loopback).then(Runs::default), ..self }
     }
 
     /// A view of this socket for another thread.
@@ -155,11 +162,12 @@ impl Stream {
         &self.socket
     }
 
+    pub(crate) fn has_read_ahead(&self) -> bool {
+        !self.unread.is_empty()
+    }
+
     pub(crate) fn send(&mut self, head: &[u8], body: &[u8]) -> io::Result<usize> {
         let (socket, total) = (&*self.socket, head.len() + body.len());
-        if let Some(runs) = &mut self.runs {
-            runs.before_send(socket, !head.is_empty() && total <= JOINED)?;
-        }
         let sent = if head.is_empty() {
             send_now(socket, body)
         } else if total <= JOINED {
@@ -175,17 +183,6 @@ impl Stream {
     }
 
     pub(crate) fn recv(&mut self, head: &mut [u8], body: &mut [u8]) -> io::Result<usize> {
-        if let Some(runs) = &mut self.runs {
-            runs.before_recv(&self.socket)?;
-        }
-        let moved = self.read(head, body)?;
-        if let Some(runs) = &mut self.runs {
-            runs.after_recv(&self.socket, moved, head.len() + body.len() <= JOINED);
-        }
-        Ok(moved)
-    }
-
-    fn read(&mut self, head: &mut [u8], body: &mut [u8]) -> io::Result<usize> {
         let (socket, total) = (&*self.socket, head.len() + body.len());
         let recv =
             |into: &mut [u8]| rustix::net::recv(socket, into, RecvFlags::empty()).map(|(n, _)| n);
@@ -226,9 +223,6 @@ impl Stream {
         if self.allowance > 0 {
             return Ok(true);
         }
-        if let Some(runs) = &mut self.runs {
-            runs.release(&self.socket)?;
-        }
         let settled = queue::unsent(&self.socket) == 0;
         if settled {
             // Reading the window costs more than a check, so it is not worth it for long messages.
@@ -254,7 +248,13 @@ impl Gauge {
         self.0.upgrade().is_some_and(|socket| queue::unacknowledged(&socket) > 0)
     }
 
-    /// Ends the stream for the peer, even if a forked child holds a copy of the socket.
+    /// If the kernel is sending something again, or probing, how long ago the peer's host last
+    /// answered. A peer that merely does not read still answers.
+    pub fn unanswered_for(&self) -> Option<Duration> {
+        queue::unanswered_for(&*self.0.upgrade()?)
+    }
+
+    /// Ends the stream for the peer, although its owner has yet to drop it.
     pub fn end(&self) {
         if let Some(socket) = self.0.upgrade() {
             let _ = socket.shutdown(Shutdown::Write);
@@ -291,18 +291,28 @@ mod queue {
         unsafe { libc::setsockopt(socket.as_raw_fd(), level, libc::SO_RCVLOWAT, value, length) };
     }
 
-    /// Zero before Linux 5.4, which does not say.
-    pub fn window_left(socket: &TcpStream) -> usize {
-        let in_flight = unacknowledged(socket);
+    fn info(socket: &TcpStream) -> libc::tcp_info {
         let mut length = size_of::<libc::tcp_info>() as libc::socklen_t;
         // SAFETY: `tcp_info` holds only integers, and the kernel writes at most `length` bytes of it.
-        let info = unsafe {
+        unsafe {
             let mut info: libc::tcp_info = std::mem::zeroed();
             let (level, into) = (libc::IPPROTO_TCP, (&raw mut info).cast());
             libc::getsockopt(socket.as_raw_fd(), level, libc::TCP_INFO, into, &raw mut length);
             info
-        };
-        info.tcpi_snd_wnd.saturating_sub(in_flight as u32) as usize
+        }
+    }
+
+    /// Zero before Linux 5.4, which does not say.
+    pub fn window_left(socket: &TcpStream) -> usize {
+        let in_flight = unacknowledged(socket);
+        info(socket).tcpi_snd_wnd.saturating_sub(in_flight as u32) as usize
+    }
+
+    pub fn unanswered_for(socket: &TcpStream) -> Option<Duration> {
+        const ESTABLISHED: u8 = 1;
+        let info = info(socket);
+        (info.tcpi_state == ESTABLISHED && (info.tcpi_retransmits > 0 || info.tcpi_probes > 0))
+            .then(|| Duration::from_millis(info.tcpi_last_ack_recv.into()))
     }
 
     pub fn writable_only_when_empty(socket: &TcpStream, on: bool) -> io::Result<()> {
@@ -323,6 +333,10 @@ mod queue {
 
     /// Does nothing on this system.
     pub fn readable_only_with(_: &impl AsRawFd, _: usize) {}
+
+    pub fn unanswered_for(_: &TcpStream) -> Option<Duration> {
+        None
+    }
 
     pub fn window_left(_: &TcpStream) -> usize {
         UNCHECKED

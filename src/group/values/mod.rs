@@ -45,7 +45,7 @@ impl Group {
             let mut bytes = value.map_or(Ok(Vec::new()), |value| self.encode(operation, value))?;
             let plan = select::broadcast(&self.topology, size_of::<u64>());
             let signature = Signature::new(operation).root(root).plan(plan);
-            let call = self.begin(options, signature, operation, bytes.len())?;
+            let call = self.begin(options, signature, operation, bytes.len()).await?;
             let flow = spread(&mut call.group.steps(None, &mut []), &mut bytes, root).await;
             call.finish(flow).await?;
             self.decode(operation, &bytes, root)
@@ -125,7 +125,7 @@ impl Group {
         let mut merged = Merged { me, value: Some(value), bytes, merge };
         let signature = Signature::new(operation).plan(select::MERGE);
         let signature = root.map_or(signature, |root| signature.root(root));
-        let call = self.begin(options, signature, operation, length)?;
+        let call = self.begin(options, signature, operation, length).await?;
         let flow = async {
             let mut steps = call.group.steps(None, &mut []);
             merge::run(&mut steps, &mut merged, holder).await?;

@@ -20,7 +20,7 @@ use super::rule::{Rule, Rules};
 use super::wire::{self, Record, Terms};
 use super::{blocking, on_disk};
 use crate::rendezvous::{Store, retry};
-use crate::runtime::{Endpoint, Node, frame};
+use crate::runtime::{Endpoint, Runtime, frame};
 use crate::stragglers::Report;
 use crate::types::settings::{FOREVER, Secret, Settings};
 use crate::{Error, ErrorKind, IntoStore, Result};
@@ -31,7 +31,7 @@ const MAX_WORKERS: usize = 65_536;
 /// One of a job's servers. It runs on a thread of its own, and stops when this is dropped.
 pub struct Server {
     host: Arc<Host>,
-    node: Node,
+    node: Runtime,
 }
 
 /// Sets up a [`Server`]. Defaults come from the `ALLHANDS_*` settings of the same names.
@@ -227,7 +227,7 @@ impl ServerBuilder<Server> {
             return Err(Error::new(ErrorKind::Setting, "the liveness timeout must be above zero"));
         }
         let store = store.into_store(settings.secret())?;
-        let node = Node::start(&settings, true)?;
+        let node = Runtime::start(&settings, true)?;
         let endpoint = node.endpoint().clone();
         let start = async move {
             let mut state = State::new(index, terms, max_rows, rules);
@@ -235,7 +235,7 @@ impl ServerBuilder<Server> {
                 let folder = Folder::new(checkpoints.as_deref(), &name)?;
                 state = on_disk(move || state.restore(&folder, &name).map(|()| state)).await?;
             }
-            let visitors = endpoint.open(wire::door(endpoint.contact()));
+            let visitors = endpoint.tcp.open(wire::door(endpoint.contact()));
             let clock = AwakeClock::start(endpoint.runtime());
             let announce = |deadline| announce(&endpoint, &*store, &settings, index, deadline);
             clock.by(clock.now() + settings.connect_timeout, announce).await?;

@@ -16,7 +16,7 @@ use crate::parameter_server::checkpoint::Folder;
 use crate::parameter_server::clock::AwakeClock;
 use crate::parameter_server::wire::{self, Query, Reply};
 use crate::parameter_server::{on_disk, whereabouts};
-use crate::runtime::Visitors;
+use crate::runtime::Incoming;
 use crate::types::settings::{FOREVER, Settings};
 use crate::{Error, ErrorKind, Result};
 
@@ -80,7 +80,7 @@ impl Host {
         }
     }
 
-    pub async fn accept(self: Arc<Self>, mut visitors: Visitors) {
+    pub async fn accept(self: Arc<Self>, mut visitors: Incoming) {
         tokio::spawn(self.clone().end_rounds());
         loop {
             let ((worker, stream), host) = (visitors.next().await, self.clone());

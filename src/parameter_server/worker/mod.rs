@@ -25,7 +25,7 @@ use super::clock::AwakeClock;
 use super::declaration::{Initial, Shape, Spec};
 use super::wire::Query;
 use super::{Declaration, blocking};
-use crate::runtime::{self, Node};
+use crate::runtime::{self, Runtime};
 use crate::types::settings::{FOREVER, Secret, Settings};
 use crate::{Error, ErrorKind, IntoStore, Result};
 
@@ -39,7 +39,7 @@ pub struct Worker(Arc<Inner>);
 struct Inner {
     caller: Arc<Caller>,
     clients: OnceCell<Vec<Client>>,
-    _node: Node,
+    _node: Runtime,
 }
 
 /// Sets up a [`Worker`]. Defaults come from the `ALLHANDS_*` settings of the same names.
@@ -93,7 +93,8 @@ impl<W> WorkerBuilder<W> {
         if u32::try_from(worker).is_err() {
             return Err(Error::new(ErrorKind::Setting, format!("there is no worker {worker}")));
         }
-        let (store, node) = (store.into_store(settings.secret())?, Node::start(&settings, false)?);
+        let (store, node) =
+            (store.into_store(settings.secret())?, Runtime::start(&settings, false)?);
         let (session, endpoint) = (u64::from_le_bytes(runtime::random()?), node.endpoint().clone());
         let clock = AwakeClock::start(endpoint.runtime());
         let caller = Arc::new(Caller { worker, session, settings, store, endpoint, clock });

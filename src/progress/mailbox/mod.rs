@@ -1,224 +1,206 @@
 //! Tagged messages, on links of their own.
 //!
-//! A message is a 16-byte envelope and its bytes. One that nobody has asked for yet waits in the
-//! sender's inbox here, whole or in part. TCP links are dialled on first use. If both ends dial at
-//! once, each sends on the link that it had first, so order is kept.
+//! A message is a 16-byte header and its bytes. Sends and receives are posted to queues under one
+//! lock, and whoever holds that moves the bytes. A caller that waits does so itself for as long as it
+//! spins. Only the background task sleeps on links: it moves what the queues own, takes in unexpected
+//! messages, and wakes the callers that have lent their buffers. No pointer to one of those is kept.
 
-mod inbox;
+mod buffers;
+mod pump;
+mod request;
+mod state;
 
-pub use inbox::fuzz;
-pub(crate) use inbox::{Envelope, Letter};
+pub(crate) use buffers::{Header, OwnedSink, Sink, Source, Target};
+pub use pump::fuzz;
+pub(crate) use request::{Caller, Found, Posted};
+pub(crate) use state::Pattern;
 
-use crate::{
-    monitor::{Evidence, Watch},
-    progress::{Fault, Flow},
-    runtime::Service,
-};
-use allhands_transports::{Interest, Link, Waiter, tcp};
-use inbox::Inbox;
+use super::{Fault, linker::Linker};
+use crate::{monitor::Scope, runtime::Service};
+use allhands_transports::{Backoff, Link, Parker};
+use bytemuck::bytes_of;
 use parking_lot::Mutex;
-use std::sync::{Arc, Weak};
-use tokio::{io::AsyncReadExt, net::TcpStream};
+use pump::Lent;
+use state::State;
+use std::{sync::Arc, time::Duration};
+use tokio::sync::Notify;
 
-/// How much of what nobody has asked for a rank holds, over all senders.
-pub(crate) const UNASKED: usize = 64 << 20;
+/// While callers are at work the background task stays off the links, whose every packet would wake
+/// it. It looks in at intervals that grow from the first of these to the second.
+const REST: (Duration, Duration) = (Duration::from_millis(1), Duration::from_millis(8));
 
-pub(crate) struct Post {
-    inboxes: Vec<Inbox>,
-    /// The peers that have a link, or have had a message.
-    known: Vec<usize>,
-    /// Counts against [`UNASKED`].
-    held: usize,
-    /// Where the next search of all senders starts, so that none is starved.
-    turn: usize,
-    /// A sender waits on a full pipe that the limit kept from being emptied.
-    pressed: bool,
+pub(crate) struct Queues {
+    pub scope: Arc<Scope>,
+    linker: Arc<Linker>,
+    state: Mutex<State>,
+    /// What the last caller learnt about its core.
+    backoff: Mutex<Backoff>,
+    brief_spins: u32,
+    kick: Notify,
 }
 
-impl Post {
-    pub fn start(watch: &Arc<Watch>) -> Arc<Mutex<Self>> {
-        let inboxes = watch.roster.members.iter().map(|_| Inbox::default()).collect();
-        let post = Arc::new(Mutex::new(Self {
-            inboxes,
-            known: vec![watch.rank],
-            held: 0,
-            turn: 0,
-            pressed: false,
-        }));
-        let (mut visitors, weak, watching) = (
-            watch.endpoint.open(watch.door(Service::Messages)),
-            Arc::downgrade(&post),
-            watch.clone(),
-        );
-        watch.spawn(async move {
-            loop {
-                let (peer, stream) = visitors.next().await;
-                if peer < watching.roster.members.len() && peer != watching.rank {
-                    deliver(&weak, &watching, peer, stream, true);
+impl Queues {
+    pub fn new(scope: Arc<Scope>, backoff: Backoff) -> Arc<Self> {
+        let queues = Arc::new(Self {
+            linker: Linker::new(scope.clone(), Service::Messages),
+            state: Mutex::new(State::new(scope.rank, scope.members.clone())),
+            scope,
+            brief_spins: backoff.brief_spins(),
+            backoff: Mutex::new(backoff),
+            kick: Notify::new(),
+        });
+        let weak = Arc::downgrade(&queues);
+        let tags = move |ranks: &[usize]| {
+            let tags = |it: Arc<Self>| Some(it.state.try_lock_for(REST.1)?.unexpected_tags(ranks));
+            weak.upgrade().and_then(tags).unwrap_or_default()
+        };
+        let _ = queues.scope.unexpected.set(Box::new(tags));
+        queues
+    }
+
+    /// Works on the queues, and then does what must not be done under their lock.
+    #[inline]
+    fn with<T>(&self, work: impl FnOnce(&mut State) -> T) -> T {
+        let mut state = self.state.lock();
+        for (rank, link) in self.linker.take() {
+            state.peer(rank).link = link;
+            state.kicks = true;
+        }
+        let output = work(&mut state);
+        if state.kicks || !state.woken.is_empty() || !state.faults.is_empty() {
+            let (woken, faults) =
+                (std::mem::take(&mut state.woken), std::mem::take(&mut state.faults));
+            let kicks = std::mem::take(&mut state.kicks);
+            state.is_parked &= !kicks;
+            drop(state);
+            faults.into_iter().for_each(|fault| fault.report(&self.scope));
+            woken.into_iter().for_each(std::task::Waker::wake);
+            if kicks {
+                self.kick.notify_one();
+            }
+        }
+        output
+    }
+
+    /// The messages that this rank has sent, less those that it has received.
+    pub fn balance(&self) -> i64 {
+        self.state.lock().balance
+    }
+
+    /// Does a whole send if it takes one line of shared memory, and else nothing.
+    #[inline]
+    pub fn send_line(&self, to: usize, header: &Header, body: &[u8]) -> bool {
+        let mut state = self.state.lock();
+        let sent = state.find(to).is_some_and(|peer| match &mut peer.link {
+            Link::Shared(pipe) if peer.sends.is_empty() => pipe.send_line(bytes_of(header), body),
+            _ => false,
+        });
+        state.balance += i64::from(sent);
+        sent
+    }
+
+    /// Looks briefly for exactly this message, next in shared memory and in one cache line.
+    #[inline]
+    pub fn recv_line(&self, from: usize, header: &Header, body: &mut [u8]) -> bool {
+        let mut state = self.state.lock();
+        let is_clear = state.is_clear(from);
+        let Some(Link::Shared(pipe)) = state.find(from).filter(|_| is_clear).map(|it| &mut it.link)
+        else {
+            return false;
+        };
+        let came = (0..self.brief_spins).any(|_| {
+            pipe.recv_line(bytes_of(header), body) || {
+                std::hint::spin_loop();
+                false
+            }
+        });
+        (state.balance, state.is_attended) = (state.balance - i64::from(came), true);
+        came
+    }
+
+    /// Fails whatever is still asked of it, and lets go of its links.
+    pub fn close(&self) {
+        self.with(|state| {
+            state.woken.extend(std::mem::take(&mut state.sleepers).into_values());
+            state.peers.iter_mut().flatten().for_each(|peer| peer.link = Link::Pending);
+        });
+    }
+
+    /// Starts to take messages. `mates` are the ranks that share memory with this one. The future
+    /// belongs on the background thread.
+    pub fn serve(self: Arc<Self>, mates: Vec<usize>) -> impl Future<Output = ()> + Send + use<> {
+        let _ = self.linker.mates.set(mates);
+        let links = self.linker.clone().serve();
+        async move {
+            let pass_on_news = self.scope.until(|| {
+                self.with(|state| {
+                    state.woken.extend(std::mem::take(&mut state.sleepers).into_values())
+                });
+                None
+            });
+            let ((), (), ()) = tokio::join!(links, pass_on_news, self.drive());
+        }
+    }
+
+    async fn drive(&self) {
+        // A group with no messages costs nothing.
+        self.kick.notified().await;
+        let mut parker = Parker::new(false, self.scope.monitor.endpoint.runtime().clone());
+        let (mut rest, mut has_rested) = (REST.0, false);
+        loop {
+            let (moved, parks, rests) = self.with(|state| state.look_in(&mut parker, has_rested));
+            has_rested = false;
+            if moved > 0 {
+                tokio::task::yield_now().await;
+                continue;
+            }
+            rest = if parks { REST.0 } else { (2 * rest).min(REST.1) };
+            let waker = self.linker.waker.get().map(|waker| &**waker);
+            tokio::select! {
+                biased;
+                parked = parker.park([waker, None]), if parks => {
+                    if let Err(error) = parked {
+                        return Fault::system(self.scope.rank, "wait", &error).report(&self.scope);
+                    }
+                }
+                () = self.kick.notified() => {}
+                () = tokio::time::sleep(rest / 2), if rests => has_rested = true,
+            }
+        }
+    }
+}
+
+impl State {
+    /// One pass of the background task. Gives the bytes moved, and if those are none, whether to
+    /// sleep on the links and whether on a timer.
+    fn look_in(&mut self, parker: &mut Parker, has_rested: bool) -> (usize, bool, bool) {
+        let is_attended = self.is_attended && self.sleepers.is_empty();
+        if has_rested {
+            self.is_attended = false;
+        }
+        if !is_attended {
+            for peer in self.peers.iter().flatten() {
+                if let Link::Shared(pipe) = &peer.link {
+                    pipe.ask_to_be_woken();
                 }
             }
-        });
-        post
-    }
-
-    pub fn add_link(&mut self, peer: usize, link: Link) {
-        if !self.known.contains(&peer) {
-            self.known.push(peer);
         }
-        self.inboxes[peer].add_link(link);
-    }
-
-    /// The link to send on. If there is none yet, it is dialled, and the bell rings when it is there.
-    #[inline]
-    pub fn outlet(
-        &mut self,
-        peer: usize,
-        post: &Arc<Mutex<Self>>,
-        watch: &Arc<Watch>,
-    ) -> Option<&mut Link> {
-        let inbox = &mut self.inboxes[peer];
-        if inbox.outlet().is_none() && !std::mem::replace(&mut inbox.dialling, true) {
-            watch.spawn(dial(Arc::downgrade(post), watch.clone(), peer));
-        }
-        inbox.outlet()
-    }
-
-    /// Queues a message from this rank to itself, if there is room.
-    pub fn keep(&mut self, me: usize, letter: Letter) -> bool {
-        let fits = self.held + letter.weight() <= UNASKED + Letter::OVERHEAD;
-        if fits {
-            self.put_back(me, letter);
-        }
-        fits
-    }
-
-    /// Takes the first message with `tag` from `from` or from anyone. If it is incomplete, the
-    /// caller must [`read`](Self::read) the rest or [put it back](Self::put_back).
-    #[inline]
-    pub fn take(&mut self, from: Option<usize>, tag: u32) -> Flow<Option<(usize, Letter)>> {
-        let Self { inboxes, known, held, turn, .. } = self;
-        if let Some(peer) = from {
-            return Ok(inboxes[peer].take(peer, tag, held)?.map(|letter| (peer, letter)));
-        }
-        for _ in 0..known.len() {
-            *turn = (*turn + 1) % known.len();
-            if let Some(letter) = inboxes[known[*turn]].take(known[*turn], tag, held)? {
-                return Ok(Some((known[*turn], letter)));
+        let moved = self.pump_all(parker, &mut Lent::default());
+        // A caller that has lent a buffer may not be polled again, and must not hold up its link.
+        let mut defers = false;
+        for peer in self.peers.iter().flatten() {
+            let receive = peer.arriving.and_then(|id| peer.messages.get(&id)?.receive);
+            if let Some(receive) = receive.and_then(|id| self.receives.get_mut(&id)) {
+                defers |= receive.is_attended;
+                receive.is_attended &= !has_rested;
             }
         }
-        Ok(None)
-    }
-
-    /// Looks `spins` times for exactly this message, next in shared memory and in one cache line.
-    #[inline]
-    pub fn recv_line(
-        &mut self,
-        peer: usize,
-        envelope: &Envelope,
-        body: &mut [u8],
-        spins: u32,
-    ) -> bool {
-        let Some(pipe) = self.inboxes[peer].untouched_pipe() else { return false };
-        let mut look = |_| {
-            let came = pipe.recv_line(bytemuck::bytes_of(envelope), body);
-            if !came {
-                std::hint::spin_loop();
-            }
-            came
-        };
-        (0..spins).any(&mut look)
-    }
-
-    /// Reads more of the message that was taken incomplete.
-    #[inline]
-    pub fn read(&mut self, peer: usize, rest: &mut [u8]) -> Flow<usize> {
-        self.inboxes[peer].read_taken(rest).map_err(|error| Fault::link(peer, &error))
-    }
-
-    pub fn put_back(&mut self, peer: usize, letter: Letter) {
-        self.held += letter.weight();
-        self.inboxes[peer].put_back(letter);
-    }
-
-    /// Reads whatever has come, within the limit, so that its senders need not wait. Returns
-    /// whether anything had.
-    pub fn collect_unasked(&mut self) -> bool {
-        self.collect(true)
-    }
-
-    /// The same for an idle rank, which looks at every pipe of its host only if one is full.
-    pub fn relieve_senders(&mut self) -> bool {
-        let pressed = self.known.iter().find_map(|&peer| match self.inboxes[peer].outlet() {
-            Some(Link::Shared(pipe)) => Some(pipe.take_pressure()),
-            _ => None,
-        });
-        let pressed = self.pressed || pressed == Some(true);
-        let moved = self.collect(pressed);
-        self.pressed = pressed && self.held >= UNASKED;
-        moved
-    }
-
-    fn collect(&mut self, pipes_too: bool) -> bool {
-        let mut moved = false;
-        for &peer in &self.known {
-            let inbox = &mut self.inboxes[peer];
-            if pipes_too || inbox.outlet().is_some_and(|link| !link.is_shared()) {
-                // A broken link is reported to whoever next asks for that sender.
-                moved |= inbox.collect(None, &mut self.held).unwrap_or(false);
-            }
+        self.is_parked = moved == 0 && !is_attended;
+        if self.is_parked {
+            self.subscribe(parker, &Lent::default());
+            self.is_pressed =
+                self.known.iter().any(|&rank| !self.is_reading(rank, &Lent::default()));
         }
-        moved
+        (moved, self.is_parked, is_attended || defers)
     }
-
-    /// Whether nothing more can come from `peer`. `departed` must have been read before the last look.
-    pub fn is_exhausted(&self, peer: usize, departed: bool) -> bool {
-        self.inboxes[peer].is_exhausted(departed)
-    }
-
-    pub fn subscribe(&mut self, waiter: &mut Waiter, sending_to: Option<usize>) {
-        for &peer in &self.known {
-            if let Some(link) = self.inboxes[peer].outlet().filter(|_| sending_to == Some(peer)) {
-                link.subscribe(waiter, Interest::Write);
-            }
-            self.inboxes[peer].subscribe(waiter, self.held);
-        }
-    }
-}
-
-async fn dial(post: Weak<Mutex<Post>>, watch: Arc<Watch>, peer: usize) {
-    if let Ok(mut stream) = watch.dial(peer, Service::Messages).await
-        && stream.read_u8().await.is_ok()
-    {
-        return deliver(&post, &watch, peer, stream, false);
-    }
-    // If the peer dialled too, it may have finished on its own link and left.
-    let needed = post.upgrade().is_some_and(|post| {
-        let inbox = &mut post.lock().inboxes[peer];
-        inbox.dialling = inbox.outlet().is_none();
-        inbox.dialling
-    });
-    if needed { watch.report(Evidence::Lost(peer)) } else { watch.bell.ring() }
-}
-
-/// The dialler waits for a receipt. So a rank that sends and exits has never used a link that the
-/// receiver does not know of.
-fn deliver(
-    post: &Weak<Mutex<Post>>,
-    watch: &Arc<Watch>,
-    peer: usize,
-    stream: TcpStream,
-    receipt: bool,
-) {
-    let Some(post) = post.upgrade() else { return };
-    let mut post = post.lock();
-    if receipt {
-        let _ = tcp::send_now(&stream, &[0]);
-    } else {
-        post.inboxes[peer].dialling = false;
-    }
-    if let Ok(stream) = tcp::Stream::new(stream) {
-        watch.progress.gauges.lock().push((peer, stream.gauge()));
-        post.add_link(peer, Link::Tcp(stream));
-    }
-    watch.bell.ring();
 }

@@ -19,7 +19,7 @@ fn exchange(ranks: &mut [Recorder]) {
 /// One call, to which `late` comes 10 ms after the others.
 fn call(ranks: &mut [Recorder], late: usize, label: impl Fn(usize) -> Option<&'static str>) {
     let due = ranks.iter_mut().enumerate().map(|(rank, recorder)| {
-        recorder.label = label(rank);
+        recorder.label = label(rank).map(Label::Static);
         let due = recorder.leave("allreduce", 8, true, true);
         let entry = recorder.books.batch.last_mut().unwrap();
         *entry = *entry & !TIME | if rank == late { 1000 } else { 10_001_000 };
@@ -89,10 +89,10 @@ fn endless_labels_share_one_table_that_still_names_the_rank() {
 fn failed_and_unsynchronising_calls_are_not_counted_but_use_up_their_label() {
     let recorder = &mut recorders(2)[0];
     for (synchronising, succeeded) in [(true, false), (false, true)] {
-        recorder.label("lost");
+        recorder.label(Label::Static("lost"));
         recorder.enter();
         recorder.leave("broadcast", 8, synchronising, succeeded);
-        assert_eq!((recorder.pending(), recorder.label), (Some(0), None));
+        assert!(recorder.pending() == Some(0) && recorder.label.is_none());
     }
 }
 

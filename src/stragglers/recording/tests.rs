@@ -201,7 +201,7 @@ fn a_flush_keeps_the_call_in_progress_until_it_returns() {
     let recorder = Recorder::new(0, 1, false, Some(folder.path()), [1; 16], true);
     let mut recorder = recorder.unwrap().unwrap();
     let flush = recorder.flusher().unwrap();
-    recorder.label("é".repeat(5000).leak());
+    recorder.label(crate::types::Label::Shared("é".repeat(5000).into()));
     recorder.enter();
     recorder.leave("barrier", 0, true, true);
     recorder.reset();

@@ -1,139 +1,167 @@
-//! Passing a segment to the other ranks of the host.
+//! Passing shared memory to other processes of the host.
 //!
 //! The memory is a sealed memfd and the socket has an abstract name, so a kill leaves nothing in
 //! any file system, and the size of `/dev/shm` does not matter.
 
-use super::{Segment, segment::Geometry};
+use super::{Pipe, Segment, segment::Geometry};
+use crate::{Waker, fork};
 use rustix::{
-    event::{EventfdFlags, eventfd},
     fs::{MemfdFlags, SealFlags, fcntl_add_seals, fcntl_get_seals, fstat, ftruncate, memfd_create},
     net::{
-        RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
+        RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags, SendAncillaryBuffer,
         SendAncillaryMessage, SendFlags, recvmsg, sendmsg,
     },
 };
 use std::{
     io::{self, ErrorKind, IoSlice, IoSliceMut},
     mem::MaybeUninit,
-    os::fd::{AsFd, OwnedFd},
-    time::Duration,
+    os::fd::{AsFd, BorrowedFd, OwnedFd},
+    sync::Arc,
 };
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt, Interest},
     net::{UnixListener, UnixStream},
 };
 
-/// Names an offer, with its first half, and proves the right to take it, with the second.
-pub type Ticket = [u8; 32];
-
 /// Linux passes at most 253 descriptors in one message.
 const BATCH: usize = 128;
-/// Guests are served in turn, so one that stalls must not hold up the rest for good.
-const TURN: Duration = Duration::from_secs(10);
+
+/// Listens for the processes of this host. The caller must check the user of each.
+pub fn listen(name: u64) -> io::Result<UnixListener> {
+    UnixListener::bind(address(name)).inspect(fork::keep_from_children)
+}
+
+/// Connects to a listener of this user's. Success is what "on the same host" means.
+pub async fn connect(name: u64) -> io::Result<UnixStream> {
+    let stream = UnixStream::connect(address(name)).await?;
+    fork::keep_from_children(&stream);
+    let is_ours = stream.peer_cred()?.uid() == crate::host::user();
+    is_ours.then_some(stream).ok_or(ErrorKind::PermissionDenied.into())
+}
+
+fn address(name: u64) -> String {
+    format!("\0allhands-{name:016x}")
+}
 
 /// A new segment, which its first member holds out to the others.
 #[derive(Debug)]
 pub struct Offer {
-    ticket: Ticket,
-    listener: UnixListener,
-    /// The memory, then each member's doorbell.
-    descriptors: Vec<OwnedFd>,
+    memory: OwnedFd,
+    wakers: Vec<Arc<Waker>>,
 }
 
 impl Offer {
-    /// Makes a segment for `members` ranks. `ticket` must be random.
-    pub fn new(ticket: Ticket, members: usize) -> io::Result<Self> {
-        let memory = memfd_create("allhands", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
-        ftruncate(&memory, Geometry::new(members).length() as u64)?;
-        fcntl_add_seals(&memory, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
-        let mut descriptors = vec![memory];
-        for _ in 0..members {
-            descriptors.push(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?);
-        }
-        Ok(Self { ticket, listener: UnixListener::bind(address(&ticket))?, descriptors })
+    /// Makes a segment for `members` ranks.
+    pub fn new(members: usize) -> io::Result<Self> {
+        let wakers = (0..members).map(|_| Waker::new().map(Arc::new)).collect::<io::Result<_>>()?;
+        Ok(Self { memory: create(Geometry::new(members))?, wakers })
     }
 
     /// The first member's view.
     pub fn segment(&self) -> io::Result<Segment> {
-        open(self.descriptors.iter().map(OwnedFd::try_clone).collect::<io::Result<_>>()?, 0)
+        Segment::map(&self.memory, Geometry::new(self.wakers.len()), self.wakers.clone(), 0)
     }
 
-    /// Serves guests until it is dropped, or can accept no more.
-    pub async fn serve(&self) {
-        while let Ok((guest, _)) = self.listener.accept().await {
-            // A guest that is refused uses TCP.
-            let _ = tokio::time::timeout(TURN, self.hand_over(guest)).await;
-        }
-    }
-
-    async fn hand_over(&self, mut guest: UnixStream) -> io::Result<()> {
-        same_user(&guest)?;
-        let mut shown = Ticket::default();
-        guest.read_exact(&mut shown).await?;
-        if shown != self.ticket {
-            return Err(ErrorKind::PermissionDenied.into());
-        }
-        for batch in self.descriptors.chunks(BATCH) {
-            let batch: Vec<_> = batch.iter().map(AsFd::as_fd).collect();
-            let send = || {
-                let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(BATCH))];
-                let mut rights = SendAncillaryBuffer::new(&mut space);
-                rights.push(SendAncillaryMessage::ScmRights(&batch));
-                Ok(sendmsg(&guest, &[IoSlice::new(&[0])], &mut rights, SendFlags::NOSIGNAL)?)
-            };
-            guest.async_io(Interest::WRITABLE, send).await?;
-            // Descriptors in flight count against the user's limit, so wait for the receipt.
+    /// Ends well once the guest has [taken](take) the segment.
+    pub async fn hand_over(&self, guest: &mut UnixStream) -> io::Result<()> {
+        let wakers = self.wakers.iter().map(|waker| waker.as_fd());
+        for batch in Vec::from_iter([self.memory.as_fd()].into_iter().chain(wakers)).chunks(BATCH) {
+            // Descriptors in flight count against the user's limit, so each batch is asked for.
             guest.read_u8().await?;
+            send(guest, batch).await?;
         }
-        Ok(())
+        guest.read_u8().await.map(drop)
     }
 }
 
-/// Takes up an offer as member `me` of `members`. Success is what "on the same host" means.
-pub async fn fetch(ticket: Ticket, me: usize, members: usize) -> io::Result<Segment> {
-    let mut host = UnixStream::connect(address(&ticket)).await?;
-    same_user(&host)?;
-    host.write_all(&ticket).await?;
+/// Takes up an offer as member `me` of `members`.
+pub async fn take(host: &mut UnixStream, me: usize, members: usize) -> io::Result<Segment> {
     let mut descriptors = Vec::new();
     while descriptors.len() <= members {
-        let expected = (descriptors.len() + BATCH).min(members + 1);
-        let receive = || {
-            let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(BATCH))];
-            let mut rights = RecvAncillaryBuffer::new(&mut space);
-            recvmsg(&host, &mut [IoSliceMut::new(&mut [0])], &mut rights, RecvFlags::CMSG_CLOEXEC)?;
-            for message in rights.drain() {
-                if let RecvAncillaryMessage::ScmRights(batch) = message {
-                    descriptors.extend(batch);
-                }
-            }
-            Ok(())
-        };
-        host.async_io(Interest::READABLE, receive).await?;
-        if descriptors.len() != expected {
-            return Err(ErrorKind::UnexpectedEof.into());
-        }
         host.write_u8(0).await?;
+        descriptors.extend(receive(host, BATCH.min(members + 1 - descriptors.len())).await?);
     }
-    open(descriptors, me)
+    let memory = descriptors.remove(0);
+    let wakers = descriptors.into_iter().map(|it| Arc::new(it.into())).collect();
+    let segment = open(&memory, Geometry::new(members), wakers, me)?;
+    host.write_u8(0).await.map(|()| segment)
 }
 
-fn open(mut descriptors: Vec<OwnedFd>, me: usize) -> io::Result<Segment> {
-    let memory = descriptors.remove(0);
-    let length = Geometry::new(descriptors.len()).length();
+/// Makes a pipe for two of a host's `ranks`, and sends it to the peer, who [accepts](accept_pipe) it.
+/// The peer wakes this process through `waker`.
+pub async fn offer_pipe(peer: &UnixStream, waker: Arc<Waker>, ranks: usize) -> io::Result<Pipe> {
+    let theirs = Arc::new(receive(peer, 1).await?.remove(0).into());
+    let (geometry, memory) = (Geometry::pair(ranks), create(Geometry::pair(ranks))?);
+    let segment = Segment::map(&memory, geometry, vec![waker.clone(), theirs], 0)?;
+    send(peer, &[memory.as_fd(), waker.as_fd()]).await.map(|()| segment.into_pipe())
+}
+
+/// The other half of [`offer_pipe`].
+pub async fn accept_pipe(peer: &UnixStream, waker: Arc<Waker>, ranks: usize) -> io::Result<Pipe> {
+    send(peer, &[waker.as_fd()]).await?;
+    let mut descriptors = receive(peer, 2).await?;
+    let theirs = Arc::new(descriptors.remove(1).into());
+    open(&descriptors[0], Geometry::pair(ranks), vec![theirs, waker], 1).map(Segment::into_pipe)
+}
+
+fn create(geometry: Geometry) -> io::Result<OwnedFd> {
+    let memory = memfd_create("allhands", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
+    ftruncate(&memory, geometry.length() as u64)?;
+    fcntl_add_seals(&memory, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
+    Ok(memory)
+}
+
+fn open(
+    memory: &OwnedFd,
+    geometry: Geometry,
+    wakers: Vec<Arc<Waker>>,
+    me: usize,
+) -> io::Result<Segment> {
     // Touching a page past the file's end would raise SIGBUS.
-    let sealed = fcntl_get_seals(&memory)?.contains(SealFlags::SHRINK);
-    if !sealed || fstat(&memory)?.st_size as u64 != length as u64 {
+    let sealed = fcntl_get_seals(memory)?.contains(SealFlags::SHRINK);
+    if !sealed || fstat(memory)?.st_size as u64 != geometry.length() as u64 {
         return Err(ErrorKind::InvalidData.into());
     }
-    Segment::map(&memory, descriptors, me)
+    Segment::map(memory, geometry, wakers, me)
 }
 
-fn same_user(peer: &UnixStream) -> io::Result<()> {
-    let same = peer.peer_cred()?.uid() == crate::host::user();
-    same.then_some(()).ok_or(ErrorKind::PermissionDenied.into())
+async fn send(peer: &UnixStream, descriptors: &[BorrowedFd<'_>]) -> io::Result<()> {
+    let send = || {
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(BATCH))];
+        let mut rights = SendAncillaryBuffer::new(&mut space);
+        rights.push(SendAncillaryMessage::ScmRights(descriptors));
+        Ok(sendmsg(peer, &[IoSlice::new(&[0])], &mut rights, SendFlags::NOSIGNAL)?)
+    };
+    loop {
+        match peer.async_io(Interest::WRITABLE, send).await {
+            // Too many of this user's descriptors are in flight. Their receivers have asked for them.
+            Err(error) if error.raw_os_error() == Some(libc::ETOOMANYREFS) => {
+                tokio::time::sleep(std::time::Duration::from_millis(2)).await;
+            }
+            outcome => return outcome.map(drop),
+        }
+    }
 }
 
-fn address(ticket: &Ticket) -> String {
-    let name = ticket[..16].iter().fold(0, |name, &byte| name << 8 | u128::from(byte));
-    format!("\0allhands-{name:032x}")
+async fn receive(peer: &UnixStream, count: usize) -> io::Result<Vec<OwnedFd>> {
+    let receive = || {
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(BATCH))];
+        let (mut rights, mut descriptors) = (RecvAncillaryBuffer::new(&mut space), Vec::new());
+        let flags = RecvFlags::CMSG_CLOEXEC;
+        let message = recvmsg(peer, &mut [IoSliceMut::new(&mut [0])], &mut rights, flags)?;
+        for message in rights.drain() {
+            if let RecvAncillaryMessage::ScmRights(batch) = message {
+                descriptors.extend(batch);
+            }
+        }
+        match descriptors.len() == count {
+            true => Ok(descriptors),
+            // The kernel drops those that this process has no room for.
+            false if message.flags.contains(ReturnFlags::CTRUNC) => {
+                Err(io::Error::from_raw_os_error(libc::EMFILE))
+            }
+            false => Err(ErrorKind::UnexpectedEof.into()),
+        }
+    };
+    peer.async_io(Interest::READABLE, receive).await
 }

@@ -4,7 +4,7 @@
 //! [`Pipe`] between each pair. Its members are numbered from zero and trust each other not to
 //! write out of turn, but no value read from the segment can send an access out of bounds.
 
-mod filler;
+mod adaptive_copy;
 #[cfg(target_os = "linux")]
 mod handoff;
 #[cfg(not(target_os = "linux"))]
@@ -15,9 +15,9 @@ mod segment;
 mod sleep;
 mod slots;
 
-pub use handoff::{Offer, Ticket, fetch};
+pub use handoff::{Offer, accept_pipe, connect, listen, offer_pipe, take};
 pub use pipe::Pipe;
-pub use segment::{Channel, Doorbell, Segment};
+pub use segment::{Segment, ShmWaker};
 pub use slots::{Posts, ShmSlots};
 
 #[cfg(all(test, target_os = "linux"))]

@@ -6,8 +6,8 @@
 #![allow(unsafe_code)]
 
 use super::{
-    filler::Filler,
-    segment::{APART, Channel, Mapping},
+    adaptive_copy::AdaptiveCopy,
+    segment::{APART, Mapping},
 };
 use crate::link::{join, spread};
 use std::{
@@ -70,7 +70,6 @@ impl Position {
 pub struct Pipe {
     mapping: Arc<Mapping>,
     peer: usize,
-    channel: Channel,
     outgoing: usize,
     incoming: usize,
     written: Position,
@@ -79,25 +78,24 @@ pub struct Pipe {
     read: Position,
     /// The bytes already taken from the write at `read`.
     taken: usize,
-    filler: Filler,
+    copier: AdaptiveCopy,
 }
 
 impl Pipe {
-    pub(super) fn new(mapping: Arc<Mapping>, channel: Channel, peer: usize) -> Self {
-        let outgoing = mapping.geometry.ring(channel, mapping.me, peer);
-        let incoming = mapping.geometry.ring(channel, peer, mapping.me);
+    pub(super) fn new(mapping: Arc<Mapping>, peer: usize) -> Self {
+        let outgoing = mapping.geometry.ring(mapping.me, peer);
+        let incoming = mapping.geometry.ring(peer, mapping.me);
         let start = Position::default();
         Self {
             mapping,
             peer,
-            channel,
             outgoing,
             incoming,
             written: start,
             freed: start,
             read: start,
             taken: 0,
-            filler: Filler::default(),
+            copier: AdaptiveCopy::default(),
         }
     }
 
@@ -135,15 +133,17 @@ impl Pipe {
         let length = self.room(wanted);
         if length > 0 {
             self.write(head, body, length);
-        } else if matches!(self.channel, Channel::Messages) {
-            self.mapping.pressure(self.peer).store(1, Release);
         }
         Ok(length)
     }
 
-    /// Whether any member has found its pipe of messages to this one full, since the last call.
-    pub fn take_pressure(&self) -> bool {
-        self.mapping.pressure(self.mapping.me).swap(0, Acquire) != 0
+    /// Asks the peer to wake this member when it next writes or reads. Look once more before parking.
+    pub fn ask_to_be_woken(&self) {
+        self.mapping.ask_to_be_woken(Some(Some(self.peer)));
+    }
+
+    pub(crate) fn is_writable(&mut self) -> bool {
+        self.refresh().is_err() || self.room(PIECE) > 0
     }
 
     /// Sends all of `head` and `body` in one cache line, or else nothing.
@@ -165,7 +165,7 @@ impl Pipe {
         // SAFETY: `room` keeps to what the reader has freed, and it reads none of that before the
         // stamp below.
         let bytes = unsafe { self.mapping.bytes_mut(at, length) };
-        join(bytes, head, body, |to, from| self.filler.fill(to, from));
+        join(bytes, head, body, |to, from| self.copier.fill(to, from));
         let [word] = self.mapping.words(self.written.line(self.outgoing));
         word.store(u64::from(self.written.stamp()) << 32 | length as u64, Release);
         self.written.advance(length);

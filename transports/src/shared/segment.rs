@@ -2,10 +2,11 @@
 #![allow(unsafe_code)]
 
 use super::{Pipe, ShmSlots, pipe, sleep::Flag, slots};
+use crate::Waker;
 use rustix::mm::{MapFlags, ProtFlags, mmap, munmap};
 use std::{
     io,
-    os::fd::{AsRawFd, OwnedFd, RawFd},
+    os::fd::OwnedFd,
     ptr::NonNull,
     slice,
     sync::{Arc, atomic::AtomicU64},
@@ -14,17 +15,8 @@ use std::{
 /// Processors fetch cache lines in pairs, so words with different writers stay this far apart.
 pub(super) const APART: usize = 128;
 const PAGE: usize = 4096;
-/// What one member's outgoing rings of one channel take together, at most.
+/// What one member's outgoing rings take together, at most.
 const RINGS: usize = 2 << 20;
-
-/// Each pair of members has a pipe for each of these.
-#[derive(Debug, Clone, Copy)]
-pub enum Channel {
-    /// Collective calls.
-    Calls,
-    /// Tagged messages.
-    Messages,
-}
 
 /// The sleep flags come first, then two slots a member, then the rings.
 #[derive(Debug, Clone, Copy)]
@@ -38,15 +30,24 @@ pub(super) struct Geometry {
 
 impl Geometry {
     pub fn new(members: usize) -> Self {
-        let ring = 1 << (RINGS / members.max(1)).clamp(PAGE, 512 << 10).ilog2();
+        let ring = Self::ring_among(members);
         // Large buffers start near the start of a page, and on AMD a copy takes twice as long if its
         // target lies just after its source within their pages.
         let slots = (members * APART).next_multiple_of(PAGE) + PAGE / 2;
         Self { members, ring, slots, rings: slots + 2 * members * slots::SLOT }
     }
 
+    /// Just one pipe, between two of a host's `ranks`.
+    pub fn pair(ranks: usize) -> Self {
+        Self { members: 2, ring: Self::ring_among(ranks), slots: 0, rings: PAGE + PAGE / 2 }
+    }
+
+    fn ring_among(ranks: usize) -> usize {
+        1 << (RINGS / ranks.max(1)).clamp(PAGE, 512 << 10).ilog2()
+    }
+
     pub fn length(&self) -> usize {
-        self.rings + 2 * self.members * self.members * (pipe::CONTROL + self.ring)
+        self.rings + self.members * (self.members - 1) * (pipe::CONTROL + self.ring)
     }
 
     #[inline]
@@ -54,8 +55,8 @@ impl Geometry {
         self.slots + (2 * member + (round & 1) as usize) * slots::SLOT
     }
 
-    pub fn ring(&self, channel: Channel, from: usize, to: usize) -> usize {
-        let index = (channel as usize * self.members + from) * self.members + to;
+    pub fn ring(&self, from: usize, to: usize) -> usize {
+        let index = from * (self.members - 1) + to - usize::from(to > from);
         self.rings + index * (pipe::CONTROL + self.ring)
     }
 }
@@ -67,7 +68,7 @@ pub(super) struct Mapping {
     length: usize,
     pub geometry: Geometry,
     pub me: usize,
-    doorbells: Vec<OwnedFd>,
+    wakers: Vec<Arc<Waker>>,
 }
 
 // SAFETY: the mapping belongs to no thread, and its safe methods hand out only atomics.
@@ -123,19 +124,21 @@ impl Mapping {
         &self.words::<1>(member * APART)[0]
     }
 
-    /// Set by any member that finds its pipe of messages to `member` full.
-    pub fn pressure(&self, member: usize) -> &AtomicU64 {
-        &self.words::<1>(member * APART + APART / 2)[0]
+    /// By one writer, by any, or not at all.
+    pub fn ask_to_be_woken(&self, by: Option<Option<usize>>) {
+        match by {
+            Some(writer) => self.flag(self.me).announce(writer),
+            None => self.flag(self.me).withdraw(),
+        }
     }
 
-    /// Call after publishing: rings those of `members` that sleep until this member writes.
+    /// Call after publishing: wakes those of `members` that sleep until this member writes.
     #[inline]
     pub fn wake(&self, members: impl Iterator<Item = usize>) {
         AtomicU64::fence();
         for member in members {
             if self.flag(member).claim(self.me) {
-                // A counter too full to add to is already ringing.
-                let _ = rustix::io::write(&self.doorbells[member], &1u64.to_ne_bytes());
+                self.wakers[member].wake();
             }
         }
     }
@@ -154,14 +157,18 @@ pub struct Segment(Arc<Mapping>);
 
 impl Segment {
     #[cfg_attr(not(target_os = "linux"), allow(dead_code))]
-    pub(super) fn map(memory: &OwnedFd, doorbells: Vec<OwnedFd>, me: usize) -> io::Result<Self> {
-        let geometry = Geometry::new(doorbells.len());
+    pub(super) fn map(
+        memory: &OwnedFd,
+        geometry: Geometry,
+        wakers: Vec<Arc<Waker>>,
+        me: usize,
+    ) -> io::Result<Self> {
         let (length, access) = (geometry.length(), ProtFlags::READ | ProtFlags::WRITE);
         // SAFETY: the kernel chooses the address, so nothing that exists is replaced.
         let base =
             unsafe { mmap(std::ptr::null_mut(), length, access, MapFlags::SHARED, memory, 0) }?;
         let base = NonNull::new(base.cast()).ok_or(io::ErrorKind::OutOfMemory)?;
-        Ok(Self(Arc::new(Mapping { base, length, geometry, me, doorbells })))
+        Ok(Self(Arc::new(Mapping { base, length, geometry, me, wakers })))
     }
 
     /// The bytes that a segment for `members` ranks takes once every page has been touched.
@@ -169,37 +176,40 @@ impl Segment {
         Geometry::new(members).length()
     }
 
-    /// Gives this member's slots, its doorbell, and for each member a pipe of each [`Channel`].
+    /// Gives this member's side of the slots, its waker, and a pipe to each other member in `present`.
     ///
-    /// The slots wait only for those in `present`, which must list the same members, in the same
-    /// order, on each of them. Their methods number members by their place in that list.
-    pub fn split(self, present: &[usize]) -> (ShmSlots, Doorbell, Vec<[Pipe; 2]>) {
-        let pipes = |peer| {
-            [Channel::Calls, Channel::Messages].map(|on| Pipe::new(self.0.clone(), on, peer))
-        };
-        let pipes = (0..self.0.geometry.members).map(pipes).collect();
-        (ShmSlots::new(self.0.clone(), present), Doorbell(self.0), pipes)
+    /// The slots wait only for those in `present`, which must list the same members, in the same order,
+    /// on each of them. Their methods number members by their place in that list.
+    pub fn split(self, present: &[usize]) -> (ShmSlots, ShmWaker, Vec<Pipe>) {
+        let others = present.iter().filter(|&&member| member != self.0.me);
+        let pipes = others.map(|&member| Pipe::new(self.0.clone(), member)).collect();
+        (ShmSlots::new(self.0.clone(), present), ShmWaker(self.0), pipes)
+    }
+
+    #[cfg_attr(not(target_os = "linux"), allow(dead_code))]
+    pub(super) fn into_pipe(self) -> Pipe {
+        let peer = 1 - self.0.me;
+        Pipe::new(self.0, peer)
     }
 }
 
 /// How the other members wake this one.
 #[derive(Debug)]
-pub struct Doorbell(Arc<Mapping>);
+pub struct ShmWaker(Arc<Mapping>);
 
-impl Doorbell {
-    pub(crate) fn announce(&self, writer: Option<usize>) {
-        self.0.flag(self.0.me).announce(writer);
+impl ShmWaker {
+    /// Asks one member, or all, for a wake-up. Look once more before parking.
+    pub fn announce(&self, writer: Option<usize>) {
+        self.0.ask_to_be_woken(Some(writer));
     }
 
-    pub(crate) fn withdraw(&self) {
-        self.0.flag(self.0.me).withdraw();
+    /// Takes that back.
+    pub fn withdraw(&self) {
+        self.0.ask_to_be_woken(None);
     }
 
-    pub(crate) fn descriptor(&self) -> RawFd {
-        self.0.doorbells[self.0.me].as_raw_fd()
-    }
-
-    pub(crate) fn silence(&self) {
-        let _ = rustix::io::read(&self.0.doorbells[self.0.me], &mut [0; 8]);
+    /// What to park on.
+    pub fn waker(&self) -> &Waker {
+        &self.0.wakers[self.0.me]
     }
 }

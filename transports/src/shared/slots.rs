@@ -170,9 +170,9 @@ impl ShmSlots {
         Ok(true)
     }
 
-    /// Asks the member that [`complete`](Self::complete) stopped at to ring when it posts.
-    pub fn announce(&self, waiter: &mut crate::Waiter) {
-        waiter.announce(self.others.get(self.seen).copied());
+    /// Asks the member that [`complete`](Self::complete) stopped at for a wake-up when it posts.
+    pub fn announce(&self, waker: &super::ShmWaker) {
+        waker.announce(self.others.get(self.seen).copied());
     }
 
     /// Whether that member has still not posted.

@@ -1,19 +1,17 @@
 use super::*;
-use crate::{copy, stream};
+use crate::{Waker, copy, stream};
+use tokio::net::UnixStream;
 
 async fn host(members: usize) -> Vec<Segment> {
-    let ticket = std::array::from_fn(|_| fastrand::u8(..));
-    let offer = Offer::new(ticket, members).unwrap();
+    let offer = Offer::new(members).unwrap();
     let mut segments = vec![offer.segment().unwrap()];
-    let guests = async {
-        for member in 1..members {
-            segments.push(fetch(ticket, member, members).await.unwrap());
-        }
-    };
-    tokio::select! {
-        () = offer.serve() => panic!("the offer ended"),
-        () = guests => segments,
+    for member in 1..members {
+        let (mut host, mut guest) = UnixStream::pair().unwrap();
+        let (handed, taken) =
+            tokio::join!(offer.hand_over(&mut host), take(&mut guest, member, members));
+        segments.push(handed.and(taken).unwrap());
     }
+    segments
 }
 
 async fn pair() -> [Segment; 2] {
@@ -26,9 +24,8 @@ fn meet(all: &mut [ShmSlots]) {
 }
 
 async fn pipes() -> (Pipe, Pipe) {
-    let [mut first, mut second] = pair().await.map(|segment| segment.split(&[0, 1]).2);
-    let ([writer, _], [reader, _]) = (first.remove(1), second.remove(0));
-    (writer, reader)
+    let ((first, second), waker) = (UnixStream::pair().unwrap(), || Waker::new().unwrap().into());
+    tokio::try_join!(offer_pipe(&first, waker(), 2), accept_pipe(&second, waker(), 2)).unwrap()
 }
 
 #[tokio::test]
@@ -146,20 +143,17 @@ async fn drafts_never_overlap_even_when_members_are_in_different_calls() {
 }
 
 #[tokio::test]
-async fn an_offer_refuses_the_wrong_ticket() {
-    let mut ticket = std::array::from_fn(|_| fastrand::u8(..));
-    let offer = Offer::new(ticket, 2).unwrap();
-    ticket[31] ^= 1;
+async fn memory_of_another_length_is_refused() {
+    let (offer, (mut host, mut guest)) = (Offer::new(3).unwrap(), UnixStream::pair().unwrap());
     tokio::select! {
-        () = offer.serve() => panic!("the offer ended"),
-        guest = fetch(ticket, 1, 2) => assert!(guest.is_err()),
+        _ = offer.hand_over(&mut host) => panic!("it was taken"),
+        taken = take(&mut guest, 1, 2) => assert!(taken.is_err()),
     }
 }
 
 #[test]
 fn a_segment_takes_under_8_mib_a_member() {
     for members in 2..=256 {
-        assert!(Segment::length(members) / members < 12 << 20);
-        assert!(members > 64 || Segment::length(members) / members < 8 << 20, "{members}");
+        assert!(Segment::length(members) / members < 8 << 20, "{members}");
     }
 }

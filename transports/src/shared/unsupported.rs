@@ -1,31 +1,45 @@
 //! Where there is no sealed memory to pass, every rank uses TCP.
+#![allow(missing_docs)]
 
-use super::Segment;
-use std::io::{ErrorKind::Unsupported, Result};
+use super::{Pipe, Segment};
+use crate::Waker;
+use std::{
+    io::{ErrorKind::Unsupported, Result},
+    sync::Arc,
+};
+use tokio::net::{UnixListener, UnixStream};
 
-/// Names an offer, and proves the right to take it.
-pub type Ticket = [u8; 32];
+pub fn listen(_: u64) -> Result<UnixListener> {
+    Err(Unsupported.into())
+}
 
-/// An offer cannot be made on this system.
+pub async fn connect(_: u64) -> Result<UnixStream> {
+    Err(Unsupported.into())
+}
+
 #[derive(Debug)]
 pub enum Offer {}
 
 impl Offer {
-    /// Always fails.
-    pub fn new(_: Ticket, _: usize) -> Result<Self> {
+    pub fn new(_: usize) -> Result<Self> {
         Err(Unsupported.into())
     }
 
-    /// Cannot be called.
     pub fn segment(&self) -> Result<Segment> {
         match *self {}
     }
 
-    /// Cannot be called.
-    pub async fn serve(&self) {}
+    pub async fn hand_over(&self, _: &mut UnixStream) -> Result<()> {
+        match *self {}
+    }
 }
 
-/// Always fails.
-pub async fn fetch(_: Ticket, _: usize, _: usize) -> Result<Segment> {
+pub async fn take(_: &mut UnixStream, _: usize, _: usize) -> Result<Segment> {
     Err(Unsupported.into())
 }
+
+pub async fn offer_pipe(_: &UnixStream, _: Arc<Waker>, _: usize) -> Result<Pipe> {
+    Err(Unsupported.into())
+}
+
+pub use offer_pipe as accept_pipe;

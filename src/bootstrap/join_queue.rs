@@ -1,14 +1,13 @@
 //! Joining a job that is running: rank 0 keeps a record in the store, and newcomers wait with it.
 
-use super::record::{Arrival, Desk, Reply};
+use super::record::{Arrival, RendezvousClient, Reply};
 use crate::{
     Error, ErrorKind, Quorum, Result, Round,
-    group::Seat,
-    rendezvous::Store,
+    rendezvous::{Backoff, Store},
     round::Event,
     runtime::roster::{MAX_SIZE, Member, Roster},
-    runtime::{Service::Join, frame},
-    types::settings::FOREVER,
+    runtime::{Endpoint, Service::Join, frame},
+    types::settings::{FOREVER, Settings},
 };
 use futures_util::{StreamExt, stream::FuturesUnordered};
 use parking_lot::Mutex;
@@ -25,15 +24,18 @@ use tokio::{
 };
 
 /// Waits to be admitted. `None` means that rank 0 has changed, and it is worth applying again.
-pub(super) async fn apply(desk: Desk, arrival: Arrival) -> Result<Option<(Roster, Vec<usize>)>> {
-    let (contact, mut stream) = desk.find_rank_0(Join, 0, &arrival).await?;
+pub(super) async fn apply(
+    client: RendezvousClient,
+    arrival: Arrival,
+) -> Result<Option<(Roster, Vec<Option<usize>>)>> {
+    let (contact, mut stream) = client.find_rank_0(Join, 0, &arrival).await?;
     tokio::select! {
-        reply = timeout_at(desk.deadline.into(), frame::read::<Reply>(&mut stream)) => match reply {
+        reply = timeout_at(client.deadline.into(), frame::read::<Reply>(&mut stream)) => match reply {
             Ok(Ok(reply)) => return reply.open().map(Some),
             Ok(Err(_)) => sleep(Duration::from_millis(50)).await,
-            Err(_) => return Err(desk.late("its members did not call `grow` to admit this process", Vec::new())),
+            Err(_) => return Err(client.late("its members did not call `grow` to admit this process", Vec::new())),
         },
-        () = desk.replaced(Join, &contact, Duration::from_secs(1)) => {}
+        () = client.replaced(Join, &contact, Duration::from_secs(1)) => {}
     }
     Ok(None)
 }
@@ -45,21 +47,21 @@ struct Room {
 }
 
 /// Rank 0's waiting room, which is open for as long as this lives.
-pub(crate) struct Reception {
-    desk: Desk,
+pub(crate) struct JoinQueue {
+    client: RendezvousClient,
     room: Arc<Room>,
     task: AbortHandle,
 }
 
-impl Reception {
-    pub fn open(seat: &Seat, store: Arc<dyn Store>) -> Self {
-        let (endpoint, settings) = (seat.node.endpoint().clone(), seat.settings.clone());
-        let (desk, room) = (
-            Desk { endpoint, store, settings, deadline: Instant::now() + FOREVER },
+impl JoinQueue {
+    pub fn open(endpoint: Arc<Endpoint>, settings: Arc<Settings>, store: Arc<dyn Store>) -> Self {
+        let (client, room) = (
+            RendezvousClient { endpoint, store, settings, deadline: Instant::now() + FOREVER },
             Arc::<Room>::default(),
         );
-        let task = desk.endpoint.runtime().spawn(attend(desk.clone(), room.clone())).abort_handle();
-        Self { desk, room, task }
+        let task =
+            client.endpoint.runtime().spawn(attend(client.clone(), room.clone())).abort_handle();
+        Self { client, room, task }
     }
 
     /// Who waits now, in order of arrival.
@@ -102,37 +104,50 @@ impl Reception {
     }
 
     /// Sends the roster to the newcomers that are in it.
-    pub fn welcome(&self, roster: &Roster, kept: &[usize]) {
+    pub fn welcome(&self, roster: &Roster, former: &[Option<usize>]) {
         let mut waiting = self.room.waiting.lock();
         for (_, mut writer) in
             waiting.extract_if(.., |(member, _)| roster.rank_of(member.contact.id).is_some())
         {
-            let reply = Reply::Welcome(roster.clone(), kept.to_vec());
-            self.desk
+            let reply = Reply::Welcome(roster.clone(), former.to_vec());
+            self.client
                 .endpoint
                 .runtime()
                 .spawn(async move { frame::write(&mut writer, &reply).await });
         }
     }
 
-    /// Removes the record. It must run on the node's thread.
-    pub fn close(self) -> impl Future<Output = ()> + Send + use<> {
+    /// Sends away those who wait, and leaves the record to be replaced.
+    pub fn abandon(&self) {
         self.task.abort();
         self.room.waiting.lock().clear();
-        async move { drop(self.desk.withdraw(Join).await) }
+    }
+
+    /// Also removes the record. The future belongs on the background thread.
+    pub fn close(self) -> impl Future<Output = ()> + Send + use<> {
+        self.abandon();
+        async move { drop(self.client.withdraw(Join).await) }
     }
 }
 
-async fn attend(desk: Desk, room: Arc<Room>) {
-    let mut visitors = desk.endpoint.open(desk.door(Join));
+async fn attend(client: RendezvousClient, room: Arc<Room>) {
+    let mut incoming = client.endpoint.tcp.open(client.service(Join));
     let publish = async {
-        if let Err(error) = desk.publish(Join).await {
-            tracing::warn!(%error, "nobody can join this job, because its record cannot be written");
+        let mut backoff = Backoff::new(Duration::from_millis(500), Duration::from_secs(5));
+        let mut is_missing = true;
+        loop {
+            if is_missing && let Err(error) = client.publish(Join).await {
+                tracing::warn!(%error, "nobody can join this job, because its record cannot be written");
+                return;
+            }
+            // A store may restart empty.
+            sleep(backoff.next_pause()).await;
+            is_missing = matches!(client.read(Join).await, Ok(None));
         }
     };
     let seat = async |mut stream: TcpStream| {
         let arrival: Arrival = frame::read(&mut stream).await.ok()?;
-        if let Some(setting) = arrival.conflict(&desk.settings) {
+        if let Some(setting) = arrival.conflict(&client.settings) {
             let error = Error::new(
                 ErrorKind::Setting,
                 format!("this process and the job differ in {setting}"),
@@ -150,7 +165,7 @@ async fn attend(desk: Desk, room: Arc<Room>) {
         let mut seated = FuturesUnordered::new();
         loop {
             tokio::select! {
-                (_, stream) = visitors.next() => seated.push(seat(stream)),
+                (_, stream) = incoming.next() => seated.push(seat(stream)),
                 Some(_) = seated.next() => {}
             }
         }

@@ -19,13 +19,13 @@ const PERIOD: usize = 512 << 10;
 const CONVICTION: i8 = 3;
 
 #[derive(Debug, Default)]
-pub(super) struct Filler {
+pub(super) struct AdaptiveCopy {
     /// How far streaming is ahead in recent trials.
     lead: i8,
     since_trial: usize,
 }
 
-impl Filler {
+impl AdaptiveCopy {
     /// Like `copy_from_slice`. A later store with `Release` publishes the bytes.
     #[inline(always)]
     pub fn fill(&mut self, to: &mut [u8], from: &[u8]) {
@@ -82,7 +82,7 @@ mod tests {
                     let (mut memory, place) = (vec![0; source.len()], start..start + from.len());
                     let mut expected = memory.clone();
                     expected[place.clone()].copy_from_slice(from);
-                    Filler { lead, since_trial }.fill(&mut memory[place], from);
+                    AdaptiveCopy { lead, since_trial }.fill(&mut memory[place], from);
                     assert!(memory == expected, "{extra} more at {start}, with a lead of {lead}");
                 }
             }
@@ -91,12 +91,12 @@ mod tests {
 
     #[test]
     fn the_way_follows_a_run_of_trials_and_not_a_stray_one() {
-        let mut filler = Filler::default();
+        let mut copier = AdaptiveCopy::default();
         let mut streams_after = |trials, plain| {
             for _ in 0..trials {
-                filler.judge(Duration::from_nanos(plain), Duration::from_nanos(500));
+                copier.judge(Duration::from_nanos(plain), Duration::from_nanos(500));
             }
-            filler.lead > 0
+            copier.lead > 0
         };
         assert!(!streams_after(100, 600));
         assert!(!streams_after(CONVICTION - 1, 2000));

@@ -1,14 +1,20 @@
 //! The API for programs with no executor. It may be used inside one too, and blocks its thread.
 
+mod mailbox;
+mod scope;
+
+pub use mailbox::Mailbox;
+pub use scope::Scope;
+
 use crate::{
-    AbortHandle, Data, Element, Op, Parts, Pending, Quorum, Result,
-    bootstrap::{self, Request},
-    stragglers::Report,
+    AbortHandle, Admission, Data, Element, Op, Parts, Pending, Quorum, Result, Started,
+    bootstrap::Request, stragglers::Report,
 };
 use bytemuck::Pod;
 use serde::{Serialize, de::DeserializeOwned};
 use std::{
     pin::pin,
+    sync::Arc,
     task::{Context, Poll, Waker},
     time::Duration,
 };
@@ -18,12 +24,12 @@ pub type Builder = crate::Builder<Group>;
 
 /// The twin of [`allhands::Group`](crate::Group), which documents every call and its errors.
 #[derive(Debug)]
-pub struct Group(crate::Group);
+pub struct Group(pub(crate) crate::Group);
 
 /// A blocking group parks its thread inside the future, so most calls end in their first poll. Only
 /// those that wait for the background thread need a waker.
 #[inline(always)]
-fn run<F: Future>(future: F) -> F::Output {
+pub(crate) fn run<F: Future>(future: F) -> F::Output {
     let mut future = pin!(future);
     match future.as_mut().poll(&mut Context::from_waker(Waker::noop())) {
         Poll::Ready(output) => output,
@@ -44,7 +50,7 @@ macro_rules! twins {
 impl Group {
     /// See the [async form](crate::Group::from_env).
     pub fn from_env() -> Result<Self> {
-        run(bootstrap::from_env(true)).map(Self)
+        crate::Builder::from_env().blocking().form()
     }
 
     /// Starts the settings for `rank` in a group of `size`.
@@ -53,7 +59,7 @@ impl Group {
     }
 
     pub(crate) fn form(request: Request) -> Result<Self> {
-        run(bootstrap::form(request, true)).map(Self)
+        run(crate::Group::form(request, true)).map(Self)
     }
 
     /// This process's number in the group, from 0.
@@ -93,6 +99,30 @@ impl Group {
     pub fn label(&mut self, label: &'static str) -> &mut Self {
         self.0.label(label);
         self
+    }
+
+    /// See the [async form](crate::Group::label_owned).
+    pub fn label_owned(&mut self, label: impl Into<Arc<str>>) -> &mut Self {
+        self.0.label_owned(label);
+        self
+    }
+
+    /// See the [async form](crate::Group::start).
+    pub fn start<T: Send + 'static>(
+        &mut self,
+        calls: impl FnOnce(&mut Self) -> Result<T> + Send + 'static,
+    ) -> Result<Started<T>> {
+        self.0.start(calls)
+    }
+
+    /// See the [async form](crate::Group::mailbox).
+    pub fn mailbox(&mut self) -> Mailbox {
+        Mailbox(self.0.mailbox())
+    }
+
+    /// See the [async form](crate::Group::subgroup).
+    pub fn subgroup(&mut self, ranks: &[usize]) -> Result<Self> {
+        run(self.0.subgroup(ranks)).map(Self)
     }
 
     /// See the [async form](crate::Group::abort).
@@ -179,6 +209,7 @@ impl Group {
         fn shrink() -> ();
         fn grow() -> usize;
         fn grow_to(quorum: Quorum) -> usize;
+        fn admit(quorum: Option<Quorum>) -> Admission;
         fn agree_on_step(finished: Option<u64>) -> Option<u64>;
         fn record_duration(label: &'static str, duration: Duration) -> ();
         fn stragglers() -> Report;

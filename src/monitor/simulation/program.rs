@@ -1,0 +1,436 @@
+//! What each process runs: it forms, makes calls on the whole group and on a half that it splits off,
+//! grows once if there are spares, and shrinks after every failure.
+
+use super::{Epoch, Event, Life, Node, NodeId, World, network::Path};
+use crate::{
+    ErrorKind,
+    monitor::{
+        Attempt, Evidence, GroupKey, Limit, Stage, Time,
+        group::{Activity, Group, Probe},
+        machine::Machine,
+        notes::{Departure, Plan, Wait},
+    },
+    runtime::{Contact, roster::Member},
+    types::{
+        settings::Settings,
+        signature::{Operation, Signature},
+    },
+};
+use parking_lot::Mutex;
+use std::{
+    collections::BTreeMap,
+    sync::{Arc, LazyLock},
+    time::Duration,
+};
+
+pub const WHOLE: GroupKey = 1;
+/// The whole group splits in this call, and grows in that.
+const SPLIT: usize = 2;
+const GROW: usize = 4;
+
+static MEMBER: LazyLock<Member> =
+    LazyLock::new(|| Member::local(Contact::unreachable([0; 16]), &Settings::default()));
+
+#[derive(Default)]
+pub struct Program {
+    pub epoch: Option<usize>,
+    pub phase: Phase,
+    /// The epochs that it has left, but still passes on the news of.
+    predecessors: Vec<usize>,
+    /// By epoch and group.
+    pub groups: BTreeMap<(usize, GroupKey), Arc<DataPath>>,
+    /// It enters no further call.
+    pub hangs: bool,
+    /// Its calls have another length than the others'.
+    pub differs: bool,
+    /// It stays put after a failure.
+    pub never_shrinks: bool,
+    /// When it last finished a call on the whole group.
+    pub finished: Option<Time>,
+    /// How its attempts to regroup have failed.
+    pub refusals: Vec<ErrorKind>,
+    /// The epoch that it has been asked to join, and by whom.
+    welcome: Option<(usize, usize)>,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq)]
+pub enum Phase {
+    #[default]
+    Waiting,
+    Linking,
+    /// In the barrier that leads to this stage.
+    Forming(Stage),
+    Computing(Time),
+    Calling(GroupKey),
+    Failed(Time),
+    Regrouping,
+}
+
+pub struct DataPath {
+    key: GroupKey,
+    limit: Limit,
+    pub state: Mutex<Calls>,
+}
+
+#[derive(Default)]
+pub struct Calls {
+    made: Vec<Signature>,
+    is_inside: bool,
+    /// The barriers that it has entered while forming.
+    barriers: usize,
+    awaited: Vec<usize>,
+    /// Since when, and for how long, each peer has not answered.
+    unanswered: BTreeMap<usize, (Time, Duration)>,
+    /// The processes whose links have been reset.
+    pub broken: Vec<usize>,
+}
+
+impl DataPath {
+    pub fn calls_made(&self) -> usize {
+        self.state.lock().made.len()
+    }
+}
+
+impl Probe for DataPath {
+    fn activities(&self) -> Vec<Activity> {
+        let Calls { made, is_inside, .. } = &*self.state.lock();
+        let serial = made.len() as u64;
+        is_inside
+            .then(|| Activity { serial, number: Some(serial - 1), parked: true, limit: self.limit })
+            .into_iter()
+            .collect()
+    }
+
+    fn calls(&self) -> Vec<Signature> {
+        let made = &self.state.lock().made;
+        made[made.len().saturating_sub(4)..].to_vec()
+    }
+
+    fn awaited(&self, _: u64) -> Vec<usize> {
+        self.state.lock().awaited.clone()
+    }
+
+    fn describe(&self, activity: Activity) -> Wait {
+        let (group, number, awaited) = (self.key, activity.number, self.awaited(0));
+        Wait { group, number, title: String::new(), awaited, in_background: false }
+    }
+
+    fn backlog(&self) -> Vec<usize> {
+        self.state.lock().unanswered.keys().copied().collect()
+    }
+
+    fn unanswered(&self) -> Vec<(usize, Duration)> {
+        self.state.lock().unanswered.iter().map(|(&peer, &(_, time))| (peer, time)).collect()
+    }
+}
+
+impl World {
+    pub(super) fn run_program(&mut self, process: usize) {
+        let before = self.programs[process].phase;
+        self.advance(process);
+        let is_quick = self.programs[process].phase != before;
+        let pause = if is_quick { Duration::from_millis(10) } else { self.liveness / 8 };
+        let pause = pause.mul_f32(0.5 + self.random.f32());
+        self.schedule(self.now + pause, process, Event::Program(process));
+    }
+
+    fn advance(&mut self, process: usize) {
+        let Some(epoch) = self.programs[process].epoch else {
+            match self.programs[process].welcome {
+                _ if self.epochs[0].processes.contains(&process) => self.begin_epoch(process, 0),
+                Some((epoch, host)) if self.network.carries(host, process) => {
+                    self.begin_epoch(process, epoch)
+                }
+                _ => {}
+            }
+            return;
+        };
+        let node = (process, epoch);
+        self.forward_exits(node);
+        let has_failed =
+            |key| self.nodes[&node].machine.groups.get(&key).is_some_and(|it| it.failure.is_some());
+        let phase = self.programs[process].phase;
+        let key = if let Phase::Calling(key) = phase { key } else { WHOLE };
+        self.programs[process].phase = match phase {
+            Phase::Linking | Phase::Forming(_) | Phase::Calling(_) if has_failed(key) => {
+                self.data(node, key).state.lock().is_inside = false;
+                Phase::Failed(self.now)
+            }
+            Phase::Linking => self.link(node),
+            Phase::Forming(_) | Phase::Calling(_) if !self.completes(node, key) => phase,
+            Phase::Forming(stage) => self.promote(node, stage),
+            Phase::Calling(key) => self.finish(node, key),
+            Phase::Computing(until) if self.now >= until && !self.programs[process].hangs => {
+                self.enter(node)
+            }
+            Phase::Failed(until) if self.now >= until && !self.programs[process].never_shrinks => {
+                self.regroup(node, Vec::new())
+            }
+            Phase::Regrouping => return self.follow_outcome(node),
+            _ => phase,
+        };
+    }
+
+    fn data(&self, (process, epoch): NodeId, key: GroupKey) -> &Arc<DataPath> {
+        &self.programs[process].groups[&(epoch, key)]
+    }
+
+    fn members(&self, epoch: usize, key: GroupKey) -> Arc<[usize]> {
+        (0..self.epochs[epoch].processes.len())
+            .filter(|rank| key == WHOLE || key == half(*rank))
+            .collect()
+    }
+
+    fn make_group(&mut self, (process, epoch): NodeId, key: GroupKey, stage: Stage) -> Group {
+        let state = Calls {
+            made: vec![Signature::new(Operation::Connect)],
+            is_inside: key == WHOLE,
+            ..Calls::default()
+        };
+        let data =
+            Arc::new(DataPath { key, limit: Limit::usual(self.timeout), state: state.into() });
+        self.programs[process].groups.insert((epoch, key), data.clone());
+        Group::new(key, self.members(epoch, key), data, stage)
+    }
+
+    fn begin_epoch(&mut self, process: usize, epoch: usize) {
+        let (node, before) = ((process, epoch), self.programs[process].epoch.replace(epoch));
+        let machine = Machine::new(
+            self.rank(node),
+            self.epochs[epoch].processes.len(),
+            self.liveness,
+            epoch == 0,
+        );
+        self.nodes.insert(node, Node { machine, born: self.now, due: Time::MAX, is_closed: false });
+        let mut group = self.make_group(node, WHOLE, Stage::Fresh);
+        group.newcomers = self.epochs[epoch].newcomers.clone();
+        let in_doubt = before.map_or(epoch > 0, |it| {
+            self.nodes[&(process, it)].machine.gossip.overlay.is_in_doubt()
+        });
+        self.step(node, |machine| {
+            machine.join(group);
+            if in_doubt {
+                machine.gossip.overlay.doubt(Time::ZERO);
+            }
+        });
+        self.programs[process].predecessors.extend(before);
+        self.programs[process].phase = Phase::Linking;
+    }
+
+    fn forward_exits(&mut self, node @ (process, epoch): NodeId) {
+        let mut exited = Vec::new();
+        for &before in &self.programs[process].predecessors {
+            let gossip = &self.nodes[&(process, before)].machine.gossip;
+            let ranks = gossip
+                .departed()
+                .filter(|&rank| gossip.departure(rank) == Some(&Departure::Exited));
+            exited.extend(ranks.map(|rank| self.epochs[before].processes[rank]));
+        }
+        for rank in Vec::from_iter(
+            exited
+                .iter()
+                .filter_map(|it| self.epochs[epoch].processes.iter().position(|other| other == it)),
+        ) {
+            self.step(node, |machine| machine.stir().exited(rank));
+        }
+    }
+
+    /// Waits for the monitor's links and for a full mesh.
+    fn link(&mut self, node @ (process, epoch): NodeId) -> Phase {
+        let gossip = &self.nodes[&node].machine.gossip;
+        let is_linked = gossip.remaining_neighbours().all(|peer| gossip.overlay.is_linked(peer));
+        let mut processes = self.epochs[epoch].processes.iter();
+        let unreachable = processes
+            .rposition(|&to| !self.network.connects(process, to) || self.lives[to] == Life::Dead);
+        let evidence =
+            gossip.departed().next().map(Evidence::Lost).or(unreachable.map(Evidence::Unreachable));
+        match evidence {
+            None if is_linked => {
+                self.data(node, WHOLE).state.lock().barriers = 1;
+                return Phase::Forming(if self.epochs[epoch].newcomers.is_empty() {
+                    Stage::Formed
+                } else {
+                    Stage::Admitted
+                });
+            }
+            None => {}
+            Some(evidence) => self.step(node, |machine| machine.report(WHOLE, evidence)),
+        }
+        Phase::Linking
+    }
+
+    /// Whether all members' bytes for the current call have come. If not, it does what a data path would.
+    fn completes(&mut self, node @ (process, epoch): NodeId, key: GroupKey) -> bool {
+        let data = self.data(node, key).clone();
+        let (mut mine, mut lost) = (data.state.lock(), None);
+        let (call, before) = (mine.made[mine.made.len() - 1], std::mem::take(&mut mine.unanswered));
+        mine.awaited.clear();
+        for &rank in self.members(epoch, key).iter() {
+            let peer = self.epochs[epoch].processes[rank];
+            let Some(theirs) =
+                self.programs[peer].groups.get(&(epoch, key)).filter(|_| peer != process)
+            else {
+                mine.awaited.extend((peer != process).then_some(rank));
+                lost = lost.or((self.lives[peer] == Life::Dead).then_some(rank));
+                continue;
+            };
+            let theirs = theirs.state.lock();
+            let paths = [self.network.paths[process][peer], self.network.paths[peer][process]];
+            if paths.contains(&Path::Resets) {
+                mine.broken.push(peer);
+            }
+            let has_sent = theirs.made.get(call.number() as usize) == Some(&call)
+                && theirs.barriers >= mine.barriers;
+            let has_closed =
+                self.lives[peer] == Life::Dead || self.programs[peer].epoch != Some(epoch);
+            if mine.broken.contains(&peer) {
+                lost = Some(rank);
+            } else if paths.contains(&Path::Drops) {
+                let since = before.get(&rank).map_or(self.now, |it| it.0);
+                mine.unanswered.insert(rank, (since, self.now - since));
+            } else if has_sent {
+                continue;
+            } else if has_closed || theirs.broken.contains(&process) {
+                lost = Some(rank);
+            }
+            mine.awaited.push(rank);
+        }
+        let completes = mine.awaited.is_empty();
+        drop(mine);
+        if let Some(rank) = lost {
+            self.step(node, |machine| machine.report(key, Evidence::Lost(rank)));
+        }
+        completes
+    }
+
+    fn promote(&mut self, node @ (process, epoch): NodeId, stage: Stage) -> Phase {
+        let mut promoted = false;
+        self.step(node, |machine| promoted = machine.promote(WHOLE, stage));
+        if !promoted {
+            return Phase::Forming(stage);
+        } else if stage == Stage::Admitted {
+            self.data(node, WHOLE).state.lock().barriers = 2;
+            return Phase::Forming(Stage::Formed);
+        }
+        self.epochs[epoch].has_formed = true;
+        let rival = (0..self.epochs.len()).find(|&other| {
+            self.epochs[other].has_formed
+                && !self.descends_from(epoch, other)
+                && !self.descends_from(other, epoch)
+        });
+        let processes = |epoch: usize| &self.epochs[epoch].processes;
+        assert!(
+            rival.is_none(),
+            "two groups: {:?} and {:?}",
+            processes(epoch),
+            rival.map(processes)
+        );
+        for before in std::mem::take(&mut self.programs[process].predecessors) {
+            self.leave((process, before));
+        }
+        self.finish(node, WHOLE)
+    }
+
+    fn leave(&mut self, node: NodeId) {
+        let key = half(self.rank(node));
+        self.step(node, |machine| {
+            [WHOLE, key].into_iter().for_each(|key| machine.leave(key, false))
+        });
+    }
+
+    /// Says goodbye, and ends the process.
+    pub fn exit(&mut self, process: usize) {
+        let program = &mut self.programs[process];
+        for epoch in std::mem::take(&mut program.predecessors).into_iter().chain(program.epoch) {
+            self.leave((process, epoch));
+        }
+        self.kill(process);
+    }
+
+    fn enter(&mut self, node @ (process, epoch): NodeId) -> Phase {
+        let (groups, part) = (&self.programs[process].groups, half(self.rank(node)));
+        let made = |key| groups.get(&(epoch, key)).map(|it| it.state.lock().made.len());
+        let key = if made(part).is_some_and(|calls| Some(calls + SPLIT) <= made(WHOLE)) {
+            part
+        } else {
+            WHOLE
+        };
+        let mut state = self.data(node, key).state.lock();
+        let mut call = Signature::new(Operation::Allreduce)
+            .length(10 - usize::from(self.programs[process].differs));
+        call.0[0] = state.made.len() as u64;
+        state.made.push(call);
+        state.is_inside = true;
+        Phase::Calling(key)
+    }
+
+    fn finish(&mut self, node @ (process, epoch): NodeId, key: GroupKey) -> Phase {
+        let mut state = self.data(node, key).state.lock();
+        state.is_inside = false;
+        let number = state.made.len() - 1;
+        drop(state);
+        let spares = self.epochs[0].processes.len()..self.lives.len();
+        if key == WHOLE {
+            self.programs[process].finished = Some(self.now);
+            if number == SPLIT {
+                let group = self.make_group(node, half(self.rank(node)), Stage::Formed);
+                self.step(node, |machine| machine.join(group));
+            } else if number == GROW && epoch == 0 && !spares.is_empty() {
+                let member = |spare| {
+                    let mut member = MEMBER.clone();
+                    member.pid = spare as u32;
+                    member
+                };
+                let spares = spares.filter(|_| process == 0).map(member);
+                return self.regroup(node, spares.collect());
+            }
+        }
+        Phase::Computing(self.now + self.liveness.mul_f32(self.random.f32() / 8.0))
+    }
+
+    fn regroup(&mut self, node: NodeId, newcomers: Vec<Member>) -> Phase {
+        let attempt = Attempt { window: self.timeout, min_size: 1, newcomers };
+        self.step(node, |machine| machine.regroup(WHOLE, Some(attempt)));
+        Phase::Regrouping
+    }
+
+    fn follow_outcome(&mut self, node @ (process, epoch): NodeId) {
+        let Some(outcome) = self.nodes[&node].machine.outcome(WHOLE) else { return };
+        self.step(node, |machine| machine.regroup(WHOLE, None));
+        let Plan { kept, newcomers } = match outcome {
+            Ok(plan) => plan,
+            Err((error, _)) => {
+                self.programs[process].refusals.push(error.kind());
+                self.programs[process].phase = Phase::Failed(self.now + self.liveness / 4);
+                return if error.kind() == ErrorKind::Evicted {
+                    self.exit(process)
+                } else {
+                };
+            }
+        };
+        let spares = Vec::from_iter(newcomers.iter().map(|member| member.pid as usize));
+        let processes = Vec::from_iter(
+            kept.iter().map(|&rank| self.epochs[epoch].processes[rank]).chain(spares.clone()),
+        );
+        let known =
+            self.epochs.iter().position(|it| it.parent == Some(epoch) && it.processes == processes);
+        let next = known.unwrap_or_else(|| {
+            let newcomers = (kept.len()..processes.len()).collect();
+            self.epochs.push(Epoch {
+                processes,
+                newcomers,
+                parent: Some(epoch),
+                has_formed: false,
+            });
+            self.epochs.len() - 1
+        });
+        for spare in spares.into_iter().filter(|_| process == 0) {
+            self.programs[spare].welcome = Some((next, process));
+        }
+        self.begin_epoch(process, next);
+    }
+}
+
+fn half(rank: usize) -> GroupKey {
+    2 + rank as GroupKey % 2
+}

@@ -1,0 +1,227 @@
+//! Random faults, several in a row, at any point of a job.
+//!
+//! `SIMULATED_SEEDS=0..100000` chooses the seeds.
+
+use super::{Life, World, network::Path, program::WHOLE};
+use std::{collections::BTreeSet, ops::Range, time::Duration};
+
+fn seeds() -> Range<u64> {
+    let Ok(text) = std::env::var("SIMULATED_SEEDS") else { return 0..600 };
+    let (first, end) = text.split_once("..").expect("a range such as 0..1000");
+    first.parse().unwrap()..end.parse().unwrap()
+}
+
+/// Prints what led to a failure.
+struct Story(u64, Vec<String>, World);
+
+impl Drop for Story {
+    fn drop(&mut self) {
+        let Self(seed, faults, world) = self;
+        if std::thread::panicking() {
+            println!("seed {seed}, liveness {:?}, at {:?}: {faults:#?}", world.liveness, world.now);
+            world
+                .epochs
+                .iter()
+                .for_each(|it| println!("epoch {:?} from {:?}", it.processes, it.parent));
+            for (process, it) in world.programs.iter().enumerate() {
+                println!(
+                    "{process}: {:?}, {:?} in {:?}, {:?}",
+                    world.lives[process],
+                    it.phase,
+                    it.epoch,
+                    it.refusals.last()
+                );
+            }
+            world.failures.iter().for_each(|failure| println!("{failure:?}"));
+        }
+    }
+}
+
+impl World {
+    /// Sets the paths between two sets of processes, one way or both.
+    pub(super) fn set_paths(
+        &mut self,
+        these: &[usize],
+        those: &[usize],
+        path: Path,
+        both_ways: bool,
+    ) {
+        for (&from, &to) in these.iter().flat_map(|from| those.iter().map(move |to| (from, to))) {
+            if self.network.hosts[from] != self.network.hosts[to] {
+                self.network.paths[from][to] = path;
+                if both_ways {
+                    self.network.paths[to][from] = path;
+                }
+            }
+        }
+    }
+
+    pub(super) fn heal(&mut self) {
+        self.network.paths.iter_mut().flatten().for_each(|path| *path = Path::Open);
+        (0..self.lives.len()).for_each(|process| self.resume(process));
+    }
+
+    /// Two sets of processes: a pair, one against all, or the two sides of a partition.
+    fn sides(&mut self) -> (Vec<usize>, Vec<usize>) {
+        let mut all = Vec::from_iter(0..self.lives.len());
+        self.random.shuffle(&mut all);
+        let (first, end) = match self.random.u8(..4) {
+            0 => (1, 2),
+            1 => (1, self.random.usize(2..=all.len())),
+            _ => (self.random.usize(1..all.len()), all.len()),
+        };
+        (all[..first].to_vec(), all[first..end].to_vec())
+    }
+
+    /// Makes one fault. Gives its story and the processes that may be blamed for it.
+    fn strike(&mut self, by_proxy: bool) -> (String, Vec<usize>) {
+        let ((these, those), both_ways) = (self.sides(), self.random.u8(..4) > 0);
+        let (one, other) = (these[0], those[0]);
+        let path = match self.random.u8(..12) {
+            0 => {
+                self.kill(one);
+                return (format!("kill {one}"), vec![one]);
+            }
+            1 => {
+                these.iter().for_each(|&process| self.stop(process));
+                return (format!("stop {these:?}"), [these, those].concat());
+            }
+            2 if by_proxy => {
+                self.end_by_proxy(one, other);
+                return (format!("a proxy ends {one} to {other}"), Vec::new());
+            }
+            2 | 3 => {
+                let end = self.random.usize(..2);
+                self.abort(one, other, end);
+                return (format!("abort {one} to {other}"), Vec::new());
+            }
+            4 => {
+                let epoch = self.programs[one].epoch.unwrap_or(0);
+                self.programs[one]
+                    .groups
+                    .get(&(epoch, WHOLE))
+                    .inspect(|it| it.state.lock().broken.push(other));
+                return (format!("reset the data link of {one} and {other}"), vec![one, other]);
+            }
+            // An orderly end and a failed dial together are what a death looks like.
+            _ if by_proxy => Path::Slow(self.liveness / 10),
+            5 => Path::Slow(self.liveness.mul_f32(self.random.f32() * 2.0)),
+            6 => Path::NoSyn,
+            7 => Path::Refuses,
+            8 | 9 => Path::Resets,
+            _ => Path::Drops,
+        };
+        self.set_paths(&these, &those, path, both_ways);
+        if matches!(path, Path::NoSyn | Path::Refuses) {
+            self.abort(one, other, 0);
+        }
+        let story = format!("{path:?} from {these:?} to {those:?}, both ways: {both_ways}");
+        // Whoever shares a side with them can be cut off with them.
+        (story, (0..self.lives.len()).collect())
+    }
+
+    /// Whether most of the latest roster, and of its old members, are alive and can all reach each other.
+    fn has_majority(&self) -> bool {
+        let is_used = |&epoch: &usize| {
+            self.running().iter().any(|&it| self.programs[it].epoch == Some(epoch))
+        };
+        let Some(latest) = (0..self.epochs.len()).rfind(is_used) else { return false };
+        let (epoch, members) = (&self.epochs[latest], &self.epochs[latest].processes);
+        let olds = members.len() - epoch.newcomers.len();
+        let is_there =
+            |it: usize| self.lives[it] == Life::Running && self.programs[it].epoch == Some(latest);
+        let absent = (0..members.len())
+            .filter(|&rank| !is_there(members[rank]))
+            .fold(0u32, |set, rank| set | 1 << rank);
+        let cut_from = |rank: usize| {
+            let cut = |&other: &usize| !self.network.connects(members[rank], members[other]);
+            (0..members.len()).filter(cut).fold(0u32, |set, other| set | 1 << other)
+        };
+        let cuts = Vec::from_iter((0..members.len()).map(cut_from));
+        (0..1u32 << members.len()).any(|set| {
+            let count = |below: usize| (set % (1 << below)).count_ones() as usize;
+            set & absent == 0
+                && 2 * count(members.len()) > members.len()
+                && 2 * count(olds) > olds
+                && (0..members.len()).all(|rank| set & 1 << rank == 0 || set & cuts[rank] == 0)
+        })
+    }
+}
+
+fn world(seed: u64) -> World {
+    let mut random = fastrand::Rng::with_seed(seed);
+    let size = if random.u8(..20) == 0 { random.usize(9..=12) } else { random.usize(2..=8) };
+    let liveness = Duration::from_secs([2, 4, 10, 30][random.usize(..4)]);
+    let mut world = World::new(size, [0, 0, 1, 2][random.usize(..4)], liveness, seed);
+    if random.u8(..4) == 0 {
+        world.network.hosts.iter_mut().for_each(|host| *host /= 2);
+    }
+    world
+}
+
+/// [`World::step`] and the program check on the way that no living rank is held to have exited, and that
+/// at most one group goes on.
+#[test]
+fn after_any_faults_one_majority_goes_on_and_no_innocent_rank_is_blamed() {
+    for seed in seeds() {
+        let Story(_, faults, world) = &mut Story(seed, Vec::new(), world(seed));
+        let (by_proxy, liveness, mut suspects) = (seed % 10 == 0, world.liveness, BTreeSet::new());
+        for _ in 0..world.random.u8(1..=4) {
+            let pause = liveness.mul_f32(world.random.f32().powi(3) * 3.0);
+            world.run(pause);
+            if world.random.bool() {
+                world.heal();
+                faults.push(format!("{:?}: heal", world.now));
+            }
+            let (story, blamed) = world.strike(by_proxy);
+            faults.push(format!("{:?}: {story}", world.now));
+            suspects.extend(blamed);
+        }
+        let pause = liveness.mul_f32(world.random.f32() * 3.0);
+        world.run(pause);
+        world.heal();
+        faults.push(format!("{:?}: heal", world.now));
+        // One cut may be there for good.
+        if !by_proxy && world.random.u8(..3) == 0 {
+            let ((these, those), path) =
+                (world.sides(), [Path::Drops, Path::Resets][world.random.usize(..2)]);
+            world.set_paths(&these, &those, path, true);
+            faults.push(format!("for good, {path:?} between {these:?} and {those:?}"));
+            suspects.extend(0..world.lives.len());
+        }
+        let (calm, step) = (world.now + liveness, liveness.max(Duration::from_secs(4)) / 2);
+        let goes_on = (0..24).any(|_| {
+            world.run(step);
+            world.running().iter().any(|&process| world.programs[process].finished > Some(calm))
+        });
+        assert!(goes_on || !world.has_majority(), "a majority is stuck");
+        // Those that are evicted leave, which another group may find.
+        suspects.extend((0..world.lives.len()).filter(|&it| world.lives[it] == Life::Dead));
+        for (process, verdict) in &world.failures {
+            assert!(
+                verdict.culprits.iter().all(|it| suspects.contains(it)),
+                "{process} finds {verdict:?}"
+            );
+        }
+    }
+}
+
+#[test]
+fn outages_within_the_timeout_and_resets_of_heartbeat_links_go_unnoticed() {
+    for seed in seeds().step_by(5) {
+        let Story(_, faults, world) = &mut Story(seed, Vec::new(), world(seed));
+        world.run(world.liveness * 3);
+        for _ in 0..3 {
+            let ((these, those), both_ways) = (world.sides(), world.random.bool());
+            let path =
+                [Path::Drops, Path::Drops, Path::NoSyn, Path::Refuses][world.random.usize(..4)];
+            world.set_paths(&these, &those, path, both_ways);
+            world.abort(these[0], those[0], usize::from(both_ways));
+            faults.push(format!("{:?}: {path:?} from {these:?} to {those:?}", world.now));
+            world.run(world.liveness * 8 / 10);
+            world.heal();
+            world.run(world.liveness);
+        }
+        assert!(world.failures.is_empty());
+    }
+}

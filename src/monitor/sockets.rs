@@ -1,0 +1,209 @@
+//! The monitor's connections. [`overlay`](super::overlay) says why each goes one way.
+
+use super::{Monitor, notes::Message, overlay::DialFailure};
+use crate::runtime::{DialError, Incoming, frame};
+use allhands_transports::tcp;
+use std::{
+    io,
+    net::SocketAddr,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+use tokio::{
+    io::{AsyncReadExt, BufReader},
+    net::{
+        TcpStream,
+        tcp::{OwnedReadHalf, OwnedWriteHalf},
+    },
+    task::AbortHandle,
+};
+
+/// A link that holds this much unsent is abandoned. The next one starts with all that is known.
+const BACKLOG: usize = 16 << 20;
+
+#[derive(Default)]
+pub(super) struct Peer {
+    outlet: Option<Outlet>,
+    /// The way back on the link that the peer dialled last.
+    inlet: Option<(SocketAddr, OwnedWriteHalf)>,
+    /// The address that worked last, and whether it has failed since.
+    known: Option<(SocketAddr, bool)>,
+    /// Whether an attempt is under way that has time for a slow peer.
+    patient: bool,
+}
+
+/// Dropping this resets the connection.
+struct Outlet {
+    socket: Option<OwnedWriteHalf>,
+    unsent: Vec<u8>,
+    reader: AbortHandle,
+}
+
+impl Drop for Outlet {
+    fn drop(&mut self) {
+        if let Some(socket) = self.socket.take() {
+            tcp::reset_on_close(socket.as_ref());
+            socket.forget();
+        }
+        self.reader.abort();
+    }
+}
+
+impl Peer {
+    pub fn queue(&mut self, message: &Message) {
+        if let (Some(outlet), Ok(frame)) = (&mut self.outlet, frame::encode(message)) {
+            outlet.unsent.extend(frame);
+        }
+    }
+
+    pub fn send_back(&mut self, message: &Message) {
+        if let (Some((_, socket)), Ok(frame)) = (&self.inlet, frame::encode(message))
+            && tcp::send_now(socket.as_ref(), &frame).ok() != Some(frame.len())
+        {
+            self.inlet = None;
+        }
+    }
+
+    /// Writes what fits, if it is `time`. Returns whether anything is left.
+    pub fn flush(&mut self, time: bool) -> bool {
+        let Some(Outlet { socket: Some(socket), unsent, .. }) = &mut self.outlet else {
+            return false;
+        };
+        if time && !unsent.is_empty() {
+            // The reader finds out why a socket is broken.
+            unsent.drain(..tcp::send_now(socket.as_ref(), unsent).unwrap_or(unsent.len()));
+        }
+        // The peer then finds this rank unheard, and asks for a new link.
+        if unsent.len() > BACKLOG {
+            self.outlet = None;
+            return false;
+        }
+        !unsent.is_empty()
+    }
+
+    /// Ends the link in good order, unless that would hide that something is missing from it.
+    pub fn close(mut self) {
+        if let Some(outlet) = self.outlet.as_mut().filter(|outlet| outlet.unsent.is_empty()) {
+            outlet.socket = None;
+        }
+    }
+}
+
+impl Monitor {
+    pub(super) async fn accept(self: Arc<Self>, mut incoming: Incoming) {
+        loop {
+            let (peer, stream) = incoming.next().await;
+            if let Ok(far) = stream.peer_addr()
+                && peer < self.roster.members.len()
+                && peer != self.rank
+            {
+                let (reader, writer) = stream.into_split();
+                self.step(|state| {
+                    let earlier = state.peers.entry(peer).or_default().inlet.replace((far, writer));
+                    earlier.into_iter().for_each(|(_, earlier)| earlier.forget());
+                    state.machine.accepted(peer);
+                });
+                self.spawn(self.clone().listen(peer, far, reader));
+            }
+        }
+    }
+
+    async fn listen(self: Arc<Self>, peer: usize, far: SocketAddr, mut reader: OwnedReadHalf) {
+        // NAT keeps the dialler's port if it can. A proxy has another, and ends links by itself.
+        let is_direct = reader.read_u16_le().await.is_ok_and(|port| port == far.port());
+        let in_order = self.read(peer, reader, true).await && is_direct;
+        self.step(|state| {
+            state.peers.entry(peer).or_default().inlet.take_if(|inlet| inlet.0 == far);
+            state.machine.closed(peer, in_order);
+        });
+    }
+
+    /// Feeds the machine until the link ends. Returns whether it did so in order, after a heartbeat.
+    async fn read(self: &Arc<Self>, peer: usize, reader: OwnedReadHalf, inbound: bool) -> bool {
+        let (mut reader, mut has_beaten) = (BufReader::with_capacity(2048, reader), false);
+        loop {
+            match frame::read::<Message>(&mut reader).await {
+                Ok(message) => {
+                    has_beaten |= matches!(message, Message::Beat { .. });
+                    self.step(|state| state.machine.receive(peer, message, inbound));
+                }
+                Err(error) => return has_beaten && error.kind() == io::ErrorKind::UnexpectedEof,
+            }
+        }
+    }
+
+    /// Starts a quick attempt, a patient one, or both.
+    pub(super) fn dial(self: &Arc<Self>, peer: usize) {
+        let mut state = self.state.lock();
+        let pace = state.machine.gossip.overlay.pace();
+        let Peer { known, patient, .. } = state.peers.entry(peer).or_default();
+        let contact = &self.roster.members[peer].contact;
+        // No packet is lost within a host, so there a second attempt would only add to the load.
+        let (is_beside, was_patient) = (contact.is_beside(self.endpoint.contact()), *patient);
+        if !was_patient && (is_beside || known.is_none_or(|(_, has_failed)| has_failed)) {
+            *patient = true;
+            self.spawn(self.clone().attempt(peer, None, None));
+        }
+        if !is_beside && (was_patient || known.is_some()) {
+            let limit = (4 * pace).clamp(Duration::from_millis(250), Duration::from_secs(2));
+            self.spawn(self.clone().attempt(peer, known.map(|(address, _)| address), Some(limit)));
+        }
+    }
+
+    async fn attempt(
+        self: Arc<Self>,
+        peer: usize,
+        address: Option<SocketAddr>,
+        limit: Option<Duration>,
+    ) {
+        let whole = &self.roster.members[peer].contact;
+        let contact = address.map_or_else(|| whole.clone(), |address| whole.at(address));
+        let deadline = Instant::now() + limit.unwrap_or(self.liveness.max(Duration::from_secs(20)));
+        let dialled =
+            Box::pin(self.endpoint.dial_once(&contact, self.service(), self.rank, deadline)).await;
+        let how = match &dialled {
+            Err(DialError::Gone(_) | DialError::Dropped(_))
+                if self.endpoint.has_ended(whole).await =>
+            {
+                DialFailure::Ended
+            }
+            Err(DialError::Gone(_) | DialError::Dropped(_) | DialError::Incompatible(_)) => {
+                DialFailure::Refused
+            }
+            Err(DialError::Unreachable(_)) => DialFailure::Unanswered,
+            _ => DialFailure::Mute,
+        };
+        let lacking = self.step(|state| {
+            let it = state.peers.entry(peer).or_default();
+            it.patient &= limit.is_some();
+            match dialled {
+                Ok(stream) => {
+                    it.known = stream.peer_addr().ok().map(|address| (address, false));
+                    it.outlet = Some(self.outlet(peer, stream));
+                    state.machine.stir().linked(peer);
+                }
+                Err(DialError::Exhausted(limit)) => return it.outlet.is_none().then_some(limit),
+                Err(error) => {
+                    it.known.iter_mut().for_each(|(_, has_failed)| *has_failed = true);
+                    state.machine.dial_failed(peer, how, error.to_string());
+                }
+            }
+            None
+        });
+        lacking.flatten().into_iter().for_each(|limit| self.fail_for_want_of(&limit));
+    }
+
+    /// Only a closed service's last words, or an urgent verdict, come back on it.
+    fn outlet(self: &Arc<Self>, peer: usize, stream: TcpStream) -> Outlet {
+        let port = stream.local_addr().map_or(0, |address| address.port());
+        let ((reader, socket), monitor) = (stream.into_split(), self.clone());
+        let reader = self.spawn(async move {
+            monitor.read(peer, reader, false).await;
+            monitor.step(|state| {
+                state.peers.entry(peer).or_default().outlet = None;
+                state.machine.unlinked(peer);
+            });
+        });
+        Outlet { socket: Some(socket), unsent: port.to_le_bytes().into(), reader }
+    }
+}

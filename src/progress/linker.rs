@@ -1,0 +1,285 @@
+//! Making the links of one group and one purpose, each when it is first wanted.
+//!
+//! Either end may dial, and if both do, the lower rank's link stands. The dialler waits for a
+//! receipt, so a rank that sends and exits has never used a link that its peer does not know of.
+
+use super::Fault;
+use crate::{
+    ErrorKind,
+    monitor::{Evidence, Scope},
+    rendezvous::Backoff,
+    runtime::{DialError, Service},
+    types::settings::FOREVER,
+};
+use allhands_transports::{Link, Waker, shared, tcp};
+use parking_lot::Mutex;
+use std::{
+    collections::BTreeMap,
+    io,
+    sync::{
+        Arc, OnceLock,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    time::{Duration, Instant},
+};
+use tokio::{
+    io::AsyncReadExt,
+    net::{TcpStream, UnixStream},
+    sync::Semaphore,
+    time::sleep,
+};
+
+/// Dials in progress at once. More would only fill the listeners' queues.
+const DIALS: usize = 64;
+/// A peer that turns this many away in a row holds a link whose receipt was lost.
+const REFUSALS: u32 = 30;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+enum Phase {
+    Dialling,
+    Accepting,
+    /// The link waits to be taken.
+    Made,
+    Taken,
+}
+
+pub(super) struct Linker {
+    scope: Arc<Scope>,
+    service: Service,
+    /// The ranks, ascending, whose links are pipes.
+    pub mates: OnceLock<Vec<usize>>,
+    /// What they wake this rank with.
+    pub waker: OnceLock<Arc<Waker>>,
+    state: Mutex<State>,
+    has_made: AtomicBool,
+    dials: Semaphore,
+}
+
+#[derive(Default)]
+struct State {
+    phases: BTreeMap<usize, Phase>,
+    made: Vec<(usize, Link)>,
+}
+
+enum Failure {
+    /// The peer was reached, and gave no receipt.
+    Refused,
+    Unreachable,
+    Fatal(Fault),
+}
+
+impl Linker {
+    pub fn new(scope: Arc<Scope>, service: Service) -> Arc<Self> {
+        let (mates, waker, state, has_made) = Default::default();
+        Arc::new(Self {
+            scope,
+            service,
+            mates,
+            waker,
+            state,
+            has_made,
+            dials: Semaphore::new(DIALS),
+        })
+    }
+
+    /// Starts on the link to `peer`, unless that has been done. The scope is woken when it is made.
+    pub fn want(self: &Arc<Self>, peer: usize) {
+        if let std::collections::btree_map::Entry::Vacant(entry) =
+            self.state.lock().phases.entry(peer)
+        {
+            entry.insert(Phase::Dialling);
+            self.scope.spawn(Box::pin(self.clone().dial(peer)));
+        }
+    }
+
+    /// Whether `peer` has gone, and has left no link that is still to be taken.
+    pub fn is_exhausted(&self, peer: usize) -> bool {
+        self.scope.has_departed(peer)
+            && self.state.lock().phases.get(&peer).is_none_or(|it| *it == Phase::Taken)
+    }
+
+    /// The same, for a link that is needed. While there is hope, it is worked on.
+    pub fn is_hopeless(self: &Arc<Self>, peer: usize) -> bool {
+        self.is_exhausted(peer) || {
+            self.want(peer);
+            false
+        }
+    }
+
+    /// The links that have been made since the last call.
+    #[inline]
+    pub fn take(&self) -> Vec<(usize, Link)> {
+        if !self.has_made.load(Relaxed) {
+            return Vec::new();
+        }
+        let State { phases, made } = &mut *self.state.lock();
+        self.has_made.store(false, Relaxed);
+        phases.extend(made.iter().map(|&(peer, _)| (peer, Phase::Taken)));
+        std::mem::take(made)
+    }
+
+    /// Ends the work on a link, well or not.
+    fn finish(&self, peer: usize, link: Option<Link>) {
+        let mut state = self.state.lock();
+        match link {
+            Some(link) => {
+                if let Link::Tcp(stream) = &link {
+                    self.scope.gauges.lock().push((peer, stream.gauge()));
+                }
+                state.phases.insert(peer, Phase::Made);
+                state.made.push((peer, link));
+                self.has_made.store(true, Relaxed);
+            }
+            None => drop(state.phases.remove(&peer)),
+        }
+        drop(state);
+        self.scope.wake();
+    }
+
+    fn is_mate(&self, peer: usize) -> Option<usize> {
+        self.mates.get().filter(|mates| mates.binary_search(&peer).is_ok()).map(Vec::len)
+    }
+
+    fn own_waker(&self) -> io::Result<Arc<Waker>> {
+        if let Some(waker) = self.waker.get() {
+            return Ok(waker.clone());
+        }
+        let made = Arc::new(Waker::new()?);
+        Ok(self.waker.get_or_init(|| made).clone())
+    }
+
+    fn classify(&self, error: io::Error) -> Failure {
+        use io::ErrorKind::{
+            BrokenPipe, ConnectionRefused, ConnectionReset, NotConnected, TimedOut, UnexpectedEof,
+            WouldBlock,
+        };
+        match error.kind() {
+            UnexpectedEof | ConnectionReset | BrokenPipe | NotConnected => Failure::Refused,
+            ConnectionRefused
+            | WouldBlock
+            | TimedOut
+            | io::ErrorKind::HostUnreachable
+            | io::ErrorKind::NetworkUnreachable => Failure::Unreachable,
+            _ => Failure::Fatal(Fault::system(self.scope.rank, "make a link", &error)),
+        }
+    }
+
+    async fn dial(self: Arc<Self>, peer: usize) {
+        let (scope, liveness) = (&self.scope, self.scope.monitor.liveness);
+        let (mut backoff, mut refusals) = (Backoff::new(Duration::from_millis(5), liveness / 4), 0);
+        let is_dialling = || self.state.lock().phases.get(&peer) == Some(&Phase::Dialling);
+        // What the peer sent before it went may still be on its way.
+        let given_up = async || {
+            while !scope.has_departed(peer) {
+                sleep(liveness / 4).await;
+            }
+            sleep(liveness / 4).await;
+        };
+        while is_dialling() {
+            let attempt = tokio::select! {
+                attempt = self.attempt(peer) => attempt,
+                () = given_up() => Err(Failure::Unreachable),
+            };
+            match attempt {
+                Ok(link) => return self.finish(peer, Some(link)),
+                Err(Failure::Fatal(fault)) => return fault.report(scope),
+                Err(_) if !is_dialling() => return,
+                Err(_) if scope.has_departed(peer) => return self.finish(peer, None),
+                Err(Failure::Unreachable) => scope.report(Evidence::Unreachable(peer)),
+                // A lower rank also refuses while its own dial is under way.
+                Err(Failure::Refused) if refusals >= REFUSALS && peer > scope.rank => {
+                    return scope.report(Evidence::Lost(peer));
+                }
+                Err(Failure::Refused) => refusals += 1,
+            }
+            sleep(backoff.next_pause()).await;
+        }
+    }
+
+    async fn attempt(&self, peer: usize) -> Result<Link, Failure> {
+        let Scope { monitor, rank, .. } = &*self.scope;
+        let (contact, id) = (&self.scope.member(peer).contact, self.scope.service(self.service));
+        let permit = self.dials.acquire().await;
+        if let Some(ranks) = self.is_mate(peer) {
+            let pipe = async {
+                let mut stream = monitor.endpoint.dial_local(contact, id, *rank).await?;
+                drop(permit);
+                stream.read_u8().await?;
+                shared::accept_pipe(&stream, self.own_waker()?, ranks).await
+            };
+            return pipe.await.map(Link::Shared).map_err(|error| self.classify(error));
+        }
+        let complain = async {
+            sleep(monitor.liveness / 4).await;
+            self.scope.report(Evidence::Unreachable(peer));
+            std::future::pending().await
+        };
+        let dialled = tokio::select! {
+            dialled = monitor.endpoint.dial_once(contact, id, *rank, Instant::now() + FOREVER) => dialled,
+            never = complain => never,
+        };
+        drop(permit);
+        let fatal =
+            |kind, culprit, reason| Failure::Fatal(Fault::proof(kind, vec![culprit], reason));
+        let mut stream = dialled.map_err(|error| match error {
+            DialError::Exhausted(limit) => {
+                fatal(ErrorKind::System, *rank, format!("cannot make a link: {limit}"))
+            }
+            DialError::Incompatible(why) => {
+                fatal(ErrorKind::Connect, peer, format!("cannot be reached: {why}"))
+            }
+            _ => Failure::Unreachable,
+        })?;
+        let link = stream.read_u8().await.and_then(|_| tcp::Stream::new(stream));
+        link.map(Link::Tcp).map_err(|error| self.classify(error))
+    }
+
+    /// Takes the links that peers dial, from now on. The future belongs on the background thread.
+    pub fn serve(self: Arc<Self>) -> impl Future<Output = ()> + Send + use<> {
+        let (endpoint, id) = (&self.scope.monitor.endpoint, self.scope.service(self.service));
+        let (mut sockets, mut pipes) = (endpoint.tcp.open(id), endpoint.local.open(id));
+        async move {
+            loop {
+                tokio::select! {
+                    (peer, stream) = sockets.next() => self.accept_socket(peer, stream),
+                    (peer, stream) = pipes.next() => {
+                        if let Some(ranks) = self.is_mate(peer).filter(|_| self.admits(peer)) {
+                            self.scope.spawn(self.clone().accept_pipe(peer, stream, ranks));
+                        }
+                    }
+                }
+            }
+        }
+    }
+
+    fn admits(&self, peer: usize) -> bool {
+        let (me, mut state) = (self.scope.rank, self.state.lock());
+        let wins = |phase: &Phase| *phase == Phase::Dialling && peer < me;
+        let admits = peer < self.scope.members.len()
+            && peer != me
+            && state.phases.get(&peer).is_none_or(wins);
+        if admits {
+            state.phases.insert(peer, Phase::Accepting);
+        }
+        admits
+    }
+
+    fn accept_socket(&self, peer: usize, stream: TcpStream) {
+        // A dialler that has given up has closed its end already, and sends nothing before a receipt.
+        if !tcp::is_readable(&stream) && self.admits(peer) {
+            let link = tcp::send_now(&stream, &[0]).and_then(|_| tcp::Stream::new(stream));
+            self.finish(peer, link.ok().map(Link::Tcp));
+        }
+    }
+
+    async fn accept_pipe(self: Arc<Self>, peer: usize, stream: UnixStream, ranks: usize) {
+        let pipe = async {
+            tcp::send_now(&stream, &[0])?;
+            shared::offer_pipe(&stream, self.own_waker()?, ranks).await
+        };
+        match pipe.await.map_err(|error| self.classify(error)) {
+            Err(Failure::Fatal(fault)) => fault.report(&self.scope),
+            pipe => self.finish(peer, pipe.ok().map(Link::Shared)),
+        }
+    }
+}

@@ -1,0 +1,136 @@
+//! The background thread.
+
+use super::{Contact, acceptor::Acceptor, addresses, handshake::Key};
+use crate::{Error, ErrorKind, Result, types::settings::Settings};
+use allhands_transports::{host, shared};
+use futures_channel::oneshot;
+use std::{io, sync::Arc, time::Duration};
+use tokio::{
+    net::{TcpListener, TcpStream, UnixStream},
+    runtime::{Builder, Handle},
+    sync::SetOnce,
+};
+
+/// A runtime's identity and services. Tasks hold this, which does not keep the thread alive.
+pub(crate) struct Endpoint {
+    contact: Contact,
+    runtime: Handle,
+    /// For connections from anywhere.
+    pub tcp: Acceptor<TcpStream>,
+    /// For those from this user's processes on this host, which can pass shared memory.
+    pub local: Acceptor<UnixStream>,
+    pub(super) key: Key,
+    pub(super) keepalive: Duration,
+    /// Why no connection can be accepted, once that has lasted.
+    pub(super) exhausted: SetOnce<String>,
+}
+
+impl Endpoint {
+    pub fn contact(&self) -> &Contact {
+        &self.contact
+    }
+
+    pub fn runtime(&self) -> &Handle {
+        &self.runtime
+    }
+
+    /// Runs `work` on the background thread. Any executor can await the result, and dropping the
+    /// future stops the work.
+    pub async fn run<T: Send + 'static>(
+        &self,
+        work: impl Future<Output = Result<T>> + Send + 'static,
+    ) -> Result<T> {
+        let (mut sender, receiver) = oneshot::channel();
+        self.runtime.spawn(async move {
+            tokio::select! {
+                outcome = work => drop(sender.send(outcome)),
+                () = sender.cancellation() => {}
+            }
+        });
+        let stopped = |_| Err(Error::new(ErrorKind::System, "the background thread has stopped"));
+        receiver.await.unwrap_or_else(stopped)
+    }
+
+    /// A timer that any executor can await.
+    pub fn sleep(&self, time: Duration) -> tokio::time::Sleep {
+        let _inside = self.runtime.enter();
+        tokio::time::sleep(time)
+    }
+
+    /// Ends when this process has no descriptor left to accept a connection with, and says so.
+    pub async fn exhausted(&self) -> &str {
+        self.exhausted.wait().await
+    }
+}
+
+/// A thread with an executor and the listeners. Dropping this ends them, and does not wait.
+pub(crate) struct Runtime {
+    endpoint: Arc<Endpoint>,
+    stop: oneshot::Sender<()>,
+    stopped: oneshot::Receiver<()>,
+}
+
+impl Runtime {
+    /// Starts a runtime, which can dial in any case, and be dialled if it `listens`.
+    pub fn start(settings: &Settings, listens: bool) -> Result<Self> {
+        let id = super::random()?;
+        let (listener, mut contact) = match listens {
+            true => addresses::listen(id, settings)
+                .map(|(listener, contact)| (Some(listener), contact))?,
+            false => (None, Contact::unreachable(id)),
+        };
+        let ((stop, stopping), (done, stopped)) = (oneshot::channel(), oneshot::channel::<()>());
+        let (ready, started) = std::sync::mpsc::channel();
+        let (key, keepalive) = (Key::new(settings.secret()), settings.keepalive());
+        // The executor is made and dropped on its own thread, since the caller may be inside another.
+        host::spawn_quiet("allhands-runtime", move || {
+            let start = || {
+                let mut builder = Builder::new_current_thread();
+                let runtime =
+                    builder.enable_all().thread_keep_alive(Duration::from_millis(500)).build()?;
+                let inside = runtime.enter();
+                let local = listens.then(|| shared::listen(contact.socket_name()).ok()).flatten();
+                contact.has_socket = local.is_some();
+                let endpoint = Arc::new(Endpoint {
+                    contact,
+                    runtime: runtime.handle().clone(),
+                    tcp: Acceptor::default(),
+                    local: Acceptor::default(),
+                    key,
+                    keepalive,
+                    exhausted: SetOnce::new(),
+                });
+                if let Some(listener) = listener {
+                    runtime.spawn(endpoint.clone().accept(TcpListener::from_std(listener)?));
+                }
+                if let Some(listener) = local {
+                    runtime.spawn(endpoint.clone().accept_local(listener));
+                }
+                drop(inside);
+                io::Result::Ok((runtime, endpoint))
+            };
+            match start() {
+                Ok((runtime, endpoint)) => {
+                    let _ = ready.send(Ok(endpoint));
+                    let _ = runtime.block_on(stopping);
+                    // A name look-up or a shared folder may hang for good.
+                    runtime.shutdown_timeout(Duration::from_secs(1));
+                }
+                Err(error) => drop(ready.send(Err(error))),
+            }
+            drop(done);
+        })?;
+        let endpoint = started.recv().map_err(io::Error::other)??;
+        Ok(Self { endpoint, stop, stopped })
+    }
+
+    pub fn endpoint(&self) -> &Arc<Endpoint> {
+        &self.endpoint
+    }
+
+    /// Ends the thread, and waits until it has closed everything.
+    pub async fn stop(self) {
+        drop((self.endpoint, self.stop));
+        let _ = self.stopped.await;
+    }
+}
