@@ -1,21 +1,25 @@
-//! Seeded trials of real processes that are killed, stopped, aborted or made to disagree.
+//! Seeded trials of real processes that are killed, stopped, aborted, made to disagree or cut off.
 //!
 //! ```sh
-//! cargo run --release --example chaos -- --trials 1000 --elastic-trials 500
+//! cargo run --release --example chaos -- --network-trials 100 --jobs 16
 //! ```
 //!
 //! The run ends at the first hang, wrong result, wrong blame or disagreement about who is in the
 //! group, with each rank's output and the options that repeat the trial. It needs Linux.
 
 mod blame;
+mod member;
+mod network;
+mod pool;
 mod regroup;
 #[path = "../../tests/support/mod.rs"]
 mod support;
+mod work;
 
-use clap::Parser;
-use std::{collections::BTreeMap, time::Duration};
+use clap::{Parser, ValueEnum};
+use std::{process::ExitCode, thread, time::Duration};
 
-/// Injects faults into jobs of 2 to 16 processes on loopback, and checks what the survivors say.
+/// Injects faults into jobs of 2 to 16 processes, and checks what the survivors say and do.
 #[derive(Parser)]
 struct Options {
     /// Trials with one fault, in which every survivor must name the culprit
@@ -24,49 +28,62 @@ struct Options {
     /// Trials in which the group shrinks and grows, with a second fault during recovery
     #[arg(long, default_value_t = 50)]
     elastic_trials: u64,
+    /// Trials with faults of the network between namespaces. They need iproute2 and nftables, and
+    /// either root or unprivileged user namespaces
+    #[arg(long, default_value_t = 0)]
+    network_trials: u64,
+    /// How many trials run side by side. Network trials mostly wait; of the others, which keep
+    /// their ranks busy, at most two run for each core
+    #[arg(long, default_value_t = 1, value_parser = clap::value_parser!(u16).range(1..))]
+    jobs: u16,
     /// The first trial's seed. Each later trial takes the next number
     #[arg(long, default_value_t = 1)]
     seed: u64,
-    /// The liveness timeout of the trials that stop a rank. Raise it on a busy machine
+    /// The liveness timeout of the trials that stop a rank. Network trials take twice this. Raise
+    /// it on a busy machine
     #[arg(long, default_value = "500ms", value_parser = humantime::parse_duration)]
     liveness: Duration,
+    /// Goes on after a trial has failed
+    #[arg(long)]
+    keep_going: bool,
+    /// Runs just the trial of this kind that has the seed
+    #[arg(long)]
+    only: Option<Kind>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+enum Kind {
+    Blame,
+    Elastic,
+    Network,
 }
 
 /// Longer than any sound trial takes, so that reaching it means a hang.
 const HANG: Duration = Duration::from_secs(60);
 
-fn main() {
-    let Options { trials, elastic_trials, seed, liveness } = Options::parse();
-    let seeds = |count| (0..count).map(move |trial| seed.wrapping_add(trial));
-
-    // Each rank runs this program again and passes over the trials before its own, so nothing
-    // else may happen until all are over.
-    let mut times: BTreeMap<_, Vec<u64>> = BTreeMap::new();
-    for seed in seeds(trials) {
-        let trial = blame::Trial::new(seed, liveness);
-        times.entry(trial.fault).or_default().extend(trial.run());
-    }
-    for seed in seeds(elastic_trials) {
-        regroup::Trial::new(seed, liveness).run();
+fn main() -> ExitCode {
+    let options = Options::parse();
+    // Each rank runs this program again with the same options, and so reaches the same trial.
+    if let Some(kind) = options.only {
+        match kind {
+            Kind::Blame => blame::Trial::new(options.seed, options.liveness).run(),
+            Kind::Elastic => regroup::Trial::new(options.seed, options.liveness).run(),
+            Kind::Network => network::run(options.seed, options.liveness * 2),
+        }
+        return ExitCode::SUCCESS;
     }
 
-    println!("{trials} trials: no hang, no wrong result, no innocent rank named");
-    if trials > 0 {
-        println!(
-            "From the fault to the last survivor's error, with a liveness timeout of {liveness:?}:"
-        );
+    let counts = [options.trials, options.elastic_trials, options.network_trials];
+    if options.network_trials > 0 {
+        support::network::isolate();
     }
-    for (fault, mut times) in times {
-        let name = format!("{fault:?}").to_lowercase();
-        println!("  {name:8} {:5} trials   {}", times.len(), support::spread(&mut times));
+    let busy = 2 * thread::available_parallelism().map_or(1, usize::from);
+    let mut passed = true;
+    for (kind, count) in [Kind::Blame, Kind::Elastic, Kind::Network].into_iter().zip(counts) {
+        if count > 0 && (passed || options.keep_going) {
+            let most = if kind == Kind::Network { usize::MAX } else { busy };
+            passed &= pool::run(&options, kind, count, most.min(options.jobs.into()));
+        }
     }
-    println!("{elastic_trials} elastic trials: no hang, no disagreement about the members");
-}
-
-/// Runs a supervisor, and if it fails says how to repeat the trial.
-fn explaining(options: &str, plan: &impl std::fmt::Debug, supervisor: impl FnOnce()) {
-    if let Err(panic) = std::panic::catch_unwind(std::panic::AssertUnwindSafe(supervisor)) {
-        eprintln!("{plan:?}\nRepeat it with {options}");
-        std::panic::resume_unwind(panic);
-    }
+    if passed { ExitCode::SUCCESS } else { ExitCode::FAILURE }
 }

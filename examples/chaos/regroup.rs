@@ -1,8 +1,9 @@
 //! A group that loses a rank, loses another while it recovers, and admits newcomers meanwhile.
 
 use crate::{
-    blame::checked_call,
+    member::{ID, Id, Member},
     support::{self, TRANSPORTS, await_cue, cue, cued},
+    work::{self, Work},
 };
 use allhands::{
     ErrorKind, Op, Result,
@@ -12,9 +13,6 @@ use allhands::{
 use fastrand::Rng;
 use rustix::process::Signal;
 use std::{env, thread, time::Duration};
-
-/// A process keeps its id for life: its first rank, or for a newcomer one of the numbers after.
-type Id = usize;
 
 #[derive(Debug)]
 pub struct Trial {
@@ -59,14 +57,13 @@ impl Trial {
     }
 
     pub fn run(&self) {
-        let options = format!("--seed {} --trials 0 --elastic-trials 1", self.seed);
-        Ranks::new(self.size).deadline(crate::HANG + self.liveness * 8).supervise(
-            |rank| self.work(&rank),
-            |launcher| crate::explaining(&options, self, || self.judge(launcher)),
-        );
+        Ranks::new(self.size)
+            .deadline(crate::HANG + self.liveness * 8)
+            .supervise(|rank| self.work(&rank), |launcher| self.judge(launcher));
     }
 
     fn judge(&self, launcher: &mut Launcher) {
+        println!("{self:?}");
         let folder = launcher.env("ALLHANDS_TRANSPORT", self.transport).rank(0);
         if self.stopped {
             let liveness = humantime::format_duration(self.liveness).to_string();
@@ -83,7 +80,7 @@ impl Trial {
         for faults in 0..3 {
             if faults == self.newcomers_after {
                 let ids = self.size..self.size + self.newcomers;
-                all.extend(ids.map(|id| launcher.env("CHAOS_ID", id.to_string()).start(0)));
+                all.extend(ids.map(|id| launcher.env(ID, id.to_string()).start(0)));
             }
             match (faults, self.second) {
                 (0, _) => {
@@ -120,12 +117,13 @@ impl Trial {
 
     fn work(&self, rank: &Rank) {
         support::die_with_supervisor();
-        let id = env::var("CHAOS_ID").map_or(rank.rank(), |id| id.parse().unwrap());
+        let id = env::var(ID).map_or(rank.rank(), |id| id.parse().unwrap());
         loop {
-            let mut member = Member { group: Group::from_env().unwrap(), id, ids: Vec::new() };
-            match member.serve(rank) {
+            let mut member =
+                Member::new(Group::from_env().unwrap(), Work::new(work::LONG), id, self.seed);
+            match serve(&mut member, rank) {
                 Ok(()) => {
-                    println!("final {:?}", member.ids.iter().flatten().collect::<Vec<_>>());
+                    println!("final {:?}", member.members());
                     return await_cue(rank, "exit");
                 }
                 Err(error) => assert_eq!(error.kind(), ErrorKind::Evicted, "{error}"),
@@ -138,58 +136,36 @@ impl Trial {
     }
 }
 
-struct Member {
-    group: Group,
-    id: Id,
-    /// Who has each rank, as far as this member can tell from the former ranks alone.
-    ids: Vec<Option<Id>>,
+/// Works until the supervisor says to finish.
+fn serve(member: &mut Member, rank: &Rank) -> Result<()> {
+    loop {
+        match step(member, rank) {
+            Ok(true) => return Ok(()),
+            Ok(false) => {}
+            Err(error) => {
+                println!("failed: {error}");
+                let again = |_| member.shrink().inspect_err(|error| println!("{error}"));
+                (0..4).map(again).find(Result::is_ok).unwrap_or_else(|| member.shrink())?;
+            }
+        }
+    }
 }
 
-impl Member {
-    /// Works until the supervisor says to finish.
-    fn serve(&mut self, rank: &Rank) -> Result<()> {
-        loop {
-            match self.step(rank) {
-                Ok(true) => return Ok(()),
-                Ok(false) => {}
-                Err(error) => {
-                    println!("failed: {error}");
-                    let again = |_| self.group.shrink().inspect_err(|error| println!("{error}"));
-                    (0..4).map(again).find(Result::is_ok).unwrap_or_else(|| self.group.shrink())?;
-                    self.renumber();
-                }
-            }
-        }
+fn step(member: &mut Member, rank: &Rank) -> Result<bool> {
+    let known = member.ids.clone();
+    let mut rng = member.roll_call()?;
+    if member.ids != known {
+        println!("member of {:?}", member.members());
     }
-
-    fn step(&mut self, rank: &Rank) -> Result<bool> {
-        let told = self.group.allgather_one([self.id, fastrand::usize(..)])?;
-        assert_eq!(told[self.group.rank()][0], self.id);
-        let ids: Vec<Option<Id>> = told.iter().map(|[id, _]| Some(*id)).collect();
-        let as_expected = self.ids.iter().zip(&ids).all(|(old, new)| old.is_none() || old == new);
-        assert!(as_expected, "expected the members {:?}, but found {ids:?}", self.ids);
-        if self.ids != ids {
-            println!("member of {ids:?}");
-            self.ids = ids;
-        }
-
-        checked_call(&mut self.group, &mut Rng::with_seed(told[0][1] as u64))?;
-        if self.group.allreduce_one(cued(rank, "finish"), Op::And)? {
-            return Ok(true);
-        }
-        let size = self.group.size();
-        if self.group.grow()? > 0 {
-            if self.group.former_ranks().iter().flatten().count() < size {
-                println!("failed: a rank was lost while growing");
-            }
-            self.renumber();
-        }
-        Ok(false)
+    for _ in 0..2 {
+        member.work.any(&mut member.group, &mut rng).map_err(|failure| failure.error)?;
     }
-
-    fn renumber(&mut self) {
-        let former = self.group.former_ranks();
-        self.ids = former.iter().map(|&rank| *self.ids.get(rank?)?).collect();
-        println!("regrouped from {former:?}");
+    if member.group.allreduce_one(cued(rank, "finish"), Op::And)? {
+        return Ok(true);
     }
+    let size = member.group.size();
+    if member.grow()? && member.group.former_ranks().iter().flatten().count() < size {
+        println!("failed: a rank was lost while growing");
+    }
+    Ok(false)
 }

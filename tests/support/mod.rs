@@ -2,6 +2,9 @@
 // Each of those targets uses a different part.
 #![allow(dead_code)]
 
+pub mod network;
+pub mod proxy;
+
 use allhands::testing::{Process, Rank};
 use rustix::process::{self, Pid, Resource, Rlimit, Signal};
 use std::{
@@ -12,13 +15,16 @@ use std::{
 /// The values of `ALLHANDS_TRANSPORT`. On one host, `auto` is shared memory.
 pub const TRANSPORTS: [&str; 2] = ["tcp", "auto"];
 
+const SLOWEST_POLL: Duration = Duration::from_millis(20);
+
 /// Polls until `done`, and panics if that takes absurdly long.
 #[track_caller]
 pub fn eventually(what: &str, mut done: impl FnMut() -> bool) {
     let began = Instant::now();
     while !done() {
         assert!(began.elapsed() < Duration::from_secs(100), "gave up waiting for: {what}");
-        thread::sleep(Duration::from_millis(2));
+        // Many processes may wait side by side for seconds.
+        thread::sleep(Duration::from_millis(2).max(began.elapsed() / 50).min(SLOWEST_POLL));
     }
 }
 
@@ -60,6 +66,13 @@ pub fn stop(target: &Process) {
 /// A stopped process cannot notice that its supervisor has gone, so the kernel must end it.
 pub fn die_with_supervisor() {
     process::set_parent_process_death_signal(Some(Signal::KILL)).unwrap();
+}
+
+/// Keeps the process, and all that it holds, until its supervisor ends it.
+pub fn stay() -> ! {
+    loop {
+        thread::park();
+    }
 }
 
 pub fn kill_self() -> ! {
