@@ -65,9 +65,10 @@ fn inode(descriptor: BorrowedFd<'_>) -> Option<u64> {
 
 fn install() {
     static INSTALLED: Once = Once::new();
-    // SAFETY: the handlers never unwind, and the child's makes only async-signal-safe calls.
-    INSTALLED
-        .call_once(|| _ = unsafe { libc::pthread_atfork(Some(before), Some(parent), Some(child)) });
+    INSTALLED.call_once(|| {
+        // SAFETY: the handlers never unwind, and the child's makes only async-signal-safe calls.
+        unsafe { libc::pthread_atfork(Some(before), Some(parent), Some(child)) };
+    });
 }
 
 extern "C" fn before() {

@@ -402,10 +402,10 @@ impl World {
             Err((error, _)) => {
                 self.programs[process].refusals.push(error.kind());
                 self.programs[process].phase = Phase::Failed(self.now + self.liveness / 4);
-                return if error.kind() == ErrorKind::Evicted {
-                    self.exit(process)
-                } else {
-                };
+                if error.kind() == ErrorKind::Evicted {
+                    self.exit(process);
+                }
+                return;
             }
         };
         let spares = Vec::from_iter(newcomers.iter().map(|member| member.pid as usize));
