@@ -15,7 +15,7 @@ use allhands::parameter_server::blocking::SparseTable;
 use allhands::parameter_server::{Declaration, Server, Update, Worker, blocking};
 use allhands::rendezvous::MemoryStore;
 use allhands::{Op, Transport};
-use criterion::{BatchSize, Criterion, criterion_group, criterion_main};
+use criterion::{BatchSize, Criterion, SamplingMode, criterion_group, criterion_main};
 
 const LOOPBACK: &str = "127.0.0.1";
 const WIDTH: usize = 16;
@@ -156,6 +156,46 @@ fn dense(criterion: &mut Criterion) {
     });
 }
 
+/// One step of Adam. The time of the step alone is that of the call which ends it and carries no
+/// values: a second worker's `complete`. That can be made once, so each sample has a job of its own.
+fn threads(criterion: &mut Criterion) {
+    let mut group = criterion.benchmark_group("Adam on a dense 64 MiB");
+    group.sample_size(10).sampling_mode(SamplingMode::Flat);
+    group.warm_up_time(Duration::from_millis(100)).measurement_time(Duration::from_secs(1));
+    let gradient = vec![1.0; scaled(16 << 20)];
+    for threads in [1, 2] {
+        let start = |workers| {
+            let store = MemoryStore::new();
+            let builder =
+                Server::builder(0, 1).workers(workers).threads(threads).interface(LOOPBACK);
+            let server = builder.blocking().start(store.clone()).unwrap();
+            let join = |id| {
+                let worker = Worker::builder(id).blocking().open(store.clone()).unwrap();
+                let table = worker.dense(&Declaration::new("t", Update::adam(0.1)), gradient.len());
+                (worker, table.unwrap())
+            };
+            let mut members = Vec::from_iter((0..workers).map(join));
+            // The first step faults the state's pages in.
+            members.iter_mut().for_each(|(_, table)| drop(table.push(0, &gradient, 1.0).unwrap()));
+            (server, members)
+        };
+        let step = |_| {
+            let (_server, mut members) = start(2);
+            members[0].1.push(1, &gradient, 1.0).unwrap();
+            let began = Instant::now();
+            members[1].0.complete().unwrap();
+            began.elapsed()
+        };
+        group.bench_function(format!("the step on {threads} threads"), |bencher| {
+            bencher.iter_custom(|steps| (0..steps).map(step).sum());
+        });
+        let ((_server, mut members), mut version) = (start(1), 1);
+        group.bench_function(format!("the push and the step on {threads} threads"), |bencher| {
+            bencher.iter(|| version = members[0].1.push(version, &gradient, 1.0).unwrap().version);
+        });
+    }
+}
+
 /// It runs first, so that the process's peak is its own.
 fn memory(_: &mut Criterion) {
     let bytes = |field: &str| {
@@ -169,5 +209,5 @@ fn memory(_: &mut Criterion) {
     println!("{count} rows of {WIDTH} f32 take {ratio:.2} times their own bytes at the peak");
 }
 
-criterion_group!(benches, memory, rows, dense);
+criterion_group!(benches, memory, rows, dense, threads);
 criterion_main!(benches);

@@ -7,15 +7,16 @@ use std::sync::Arc;
 
 use allhands_transports::tcp::readable_only_with;
 use bytemuck::{Pod, cast_slice_mut};
-use tokio::io::{AsyncRead, AsyncReadExt, BufReader};
-use tokio::net::TcpStream;
+use tokio::io::{AsyncRead, AsyncReadExt};
 
+use super::threads::aside;
+use super::wire::Socket;
 use crate::{Error, ErrorKind, Result};
 
 /// The reader of a long array wakes for this many bytes, since each wake-up costs the sender too.
 const BATCH: usize = 256 << 10;
 
-fn no_memory<T>(length: usize) -> Error {
+pub(super) fn no_memory<T>(length: usize) -> Error {
     let bytes = length as u128 * size_of::<T>() as u128;
     Error::new(ErrorKind::System, format!("no memory for {bytes} bytes"))
 }
@@ -37,8 +38,18 @@ pub(super) fn with_capacity<T>(length: usize) -> Result<Vec<T>> {
     Ok(array)
 }
 
+pub(super) fn reserve<T>(array: &mut Vec<T>, more: usize) -> Result<()> {
+    array.try_reserve(more).map_err(|_| no_memory::<T>(array.len() + more))
+}
+
+pub(super) fn copied<T: Copy>(array: &[T]) -> Result<Vec<T>> {
+    let mut copy = with_capacity(array.len())?;
+    copy.extend_from_slice(array);
+    Ok(copy)
+}
+
 pub(super) fn extend<T: Copy>(array: &mut Vec<T>, more: &[T]) -> Result<()> {
-    array.try_reserve(more.len()).map_err(|_| no_memory::<T>(array.len() + more.len()))?;
+    reserve(array, more.len())?;
     array.extend_from_slice(more);
     Ok(())
 }
@@ -48,7 +59,7 @@ pub(super) fn extend<T: Copy>(array: &mut Vec<T>, more: &[T]) -> Result<()> {
 pub(super) fn unshare<T: Copy>(array: &mut Arc<Vec<T>>) -> Result<()> {
     if Arc::strong_count(array) > 1 {
         let mut copy = with_capacity(array.capacity())?;
-        copy.extend_from_slice(array);
+        aside(array.len(), || copy.extend_from_slice(array));
         *array = Arc::new(copy);
     }
     Ok(())
@@ -64,7 +75,7 @@ pub(super) trait Source: AsyncRead + Unpin {
 
 impl Source for &[u8] {}
 
-impl Source for BufReader<TcpStream> {
+impl Source for Socket {
     async fn read_bulk<'a>(&mut self, mut rest: &'a mut [u8]) -> io::Result<&'a mut [u8]> {
         let ahead = self.buffer().len().min(rest.len());
         self.read_exact(rest.split_off_mut(..ahead).unwrap_or_default()).await?;
@@ -94,7 +105,8 @@ pub(super) async fn read<T: Pod>(stream: &mut impl Source, array: &mut [T]) -> i
 mod tests {
     use std::io::Write;
 
-    use tokio::io::AsyncBufReadExt;
+    use tokio::io::{AsyncBufReadExt, BufReader};
+    use tokio::net::TcpStream;
 
     use super::*;
 

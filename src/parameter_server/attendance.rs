@@ -11,6 +11,8 @@ pub(super) enum Presence {
     Connected,
     /// Its link has closed, and it still has time to open another.
     Lapsed,
+    /// It is gone or silent, and there is still time for another process to take its place.
+    Vacant,
     Exited,
     Frozen,
 }
@@ -27,6 +29,7 @@ struct Place {
     whereabouts: Option<String>,
 }
 
+#[derive(Clone)]
 pub(super) struct Attendance(Vec<Place>);
 
 impl Attendance {
@@ -47,6 +50,21 @@ impl Attendance {
         let (link, whereabouts) = (place.link + 1, Some(whereabouts.to_owned()));
         *place = Place { presence: Presence::Connected, session, link, whereabouts, ..*place };
         Some(link)
+    }
+
+    /// Whether another process has taken the place since `session` had it.
+    pub fn is_replaced(&self, worker: usize, session: u64) -> bool {
+        self.0[worker].link > 0 && self.0[worker].session != session
+    }
+
+    /// Expects every worker again, since all have steps to repeat.
+    pub fn start_over(&mut self) {
+        for place in &mut self.0 {
+            place.completed = false;
+            if !place.is_here() {
+                place.presence = Presence::Expected;
+            }
+        }
     }
 
     pub fn report(&mut self, worker: usize, link: u64, presence: Presence) {
@@ -71,6 +89,14 @@ impl Attendance {
         !self.active().any(|worker| self.is_here(worker))
     }
 
+    pub fn is_lost(&self, worker: usize) -> bool {
+        matches!(self.0[worker].presence, Presence::Exited | Presence::Frozen)
+    }
+
+    pub fn all_completed(&self) -> bool {
+        self.active().next().is_none()
+    }
+
     /// The workers that have not completed.
     pub fn active(&self) -> impl Iterator<Item = usize> {
         (0..self.len()).filter(|worker| !self.has_completed(*worker))
@@ -79,8 +105,7 @@ impl Attendance {
     /// An error that blames those of `workers` that have vanished, if any has.
     pub fn loss(&self, workers: &[usize]) -> Option<Error> {
         let presence = |worker: &usize| self.0[*worker].presence;
-        let lost = |worker: &usize| matches!(presence(worker), Presence::Exited | Presence::Frozen);
-        let lost: Vec<_> = workers.iter().copied().filter(lost).collect();
+        let lost: Vec<_> = workers.iter().copied().filter(|it| self.is_lost(*it)).collect();
         let (kind, fate) = match presence(lost.first()?) {
             Presence::Frozen => (ErrorKind::Frozen, "fell silent"),
             _ => (ErrorKind::Exited, "went away"),

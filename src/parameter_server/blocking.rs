@@ -3,7 +3,10 @@
 
 use std::sync::Arc;
 
-use super::{Checkpoint, Declaration, Prefetch, Pulled, Receipt, ServerBuilder, WorkerBuilder};
+use super::{
+    Checkpoint, Declaration, Gradient, Page, Prefetch, Pulled, Receipt, ServerBuilder, Update,
+    WorkerBuilder,
+};
 use crate::Result;
 use crate::stragglers::Report;
 
@@ -68,9 +71,44 @@ impl Worker {
         wait(self.0.checkpoint(name))
     }
 
+    /// Blocks on [`Worker::checkpoint_aligned`](super::Worker::checkpoint_aligned), and has its errors.
+    pub fn checkpoint_aligned(&self, name: &str) -> Result<Checkpoint> {
+        wait(self.0.checkpoint_aligned(name))
+    }
+
+    /// Blocks on [`Worker::push_together`](super::Worker::push_together), and has its errors.
+    pub fn push_together(
+        &self,
+        version: u64,
+        gradients: Vec<Gradient<'_>>,
+    ) -> Result<Vec<Receipt>> {
+        wait(self.0.push_together(version, gradients))
+    }
+
     /// Blocks on [`Worker::complete`](super::Worker::complete), and has its errors.
     pub fn complete(&self) -> Result<()> {
         wait(self.0.complete())
+    }
+}
+
+/// The blocking twin of [`super::Reader`].
+#[derive(Clone, Debug)]
+pub struct Reader(pub(super) super::Reader);
+
+impl Reader {
+    /// See [`Reader::builder`](super::Reader::builder).
+    pub fn builder() -> WorkerBuilder<Self> {
+        super::Reader::builder().blocking()
+    }
+
+    /// Blocks on [`Reader::dense`](super::Reader::dense), and has its errors.
+    pub fn dense(&self, name: &str) -> Result<DenseTable> {
+        wait(self.0.dense(name)).map(DenseTable)
+    }
+
+    /// Blocks on [`Reader::sparse`](super::Reader::sparse), and has its errors.
+    pub fn sparse(&self, name: &str) -> Result<SparseTable> {
+        wait(self.0.sparse(name)).map(SparseTable)
     }
 }
 
@@ -110,6 +148,16 @@ impl DenseTable {
         wait(self.0.push_pull(version, gradient, weight, output))
     }
 
+    /// See [`DenseTable::gradient`](super::DenseTable::gradient).
+    pub fn gradient<'a>(&'a mut self, gradient: &'a [f32], weight: f32) -> Gradient<'a> {
+        self.0.gradient(gradient, weight)
+    }
+
+    /// Blocks on [`DenseTable::change_update`](super::DenseTable::change_update), and has its errors.
+    pub fn change_update(&mut self, version: u64, update: Update) -> Result<()> {
+        wait(self.0.change_update(version, update))
+    }
+
     /// See [`DenseTable::share`](super::DenseTable::share).
     pub fn share(self, threads: usize) -> Vec<DenseShare> {
         self.0.share(threads).into_iter().map(DenseShare).collect()
@@ -145,6 +193,41 @@ impl SparseTable {
     /// Blocks on [`SparseTable::pull_rows`](super::SparseTable::pull_rows), and has its errors.
     pub fn pull_rows(&self, at_least: u64, ids: &[u64], output: &mut [f32]) -> Result<u64> {
         wait(self.0.pull_rows(at_least, ids, output))
+    }
+
+    /// Blocks on [`SparseTable::read_rows`](super::SparseTable::read_rows), and has its errors.
+    pub fn read_rows(&self, at_least: u64, ids: &[u64], output: &mut [f32]) -> Result<u64> {
+        wait(self.0.read_rows(at_least, ids, output))
+    }
+
+    /// Blocks on [`SparseTable::set_rows`](super::SparseTable::set_rows), and has its errors.
+    pub fn set_rows(&mut self, at_least: u64, ids: &[u64], values: &[f32]) -> Result<()> {
+        wait(self.0.set_rows(at_least, ids, values))
+    }
+
+    /// Blocks on [`SparseTable::delete_rows`](super::SparseTable::delete_rows), and has its errors.
+    pub fn delete_rows(&mut self, at_least: u64, ids: &[u64]) -> Result<()> {
+        wait(self.0.delete_rows(at_least, ids))
+    }
+
+    /// Blocks on [`SparseTable::list_rows`](super::SparseTable::list_rows), and has its errors.
+    pub fn list_rows(&self, at_least: u64, cursor: u64, limit: usize) -> Result<Page> {
+        wait(self.0.list_rows(at_least, cursor, limit))
+    }
+
+    /// See [`SparseTable::gradient_rows`](super::SparseTable::gradient_rows).
+    pub fn gradient_rows<'a>(
+        &'a mut self,
+        ids: &'a [u64],
+        gradients: &'a [f32],
+        weight: f32,
+    ) -> Gradient<'a> {
+        self.0.gradient_rows(ids, gradients, weight)
+    }
+
+    /// Blocks on [`SparseTable::change_update`](super::SparseTable::change_update), and has its errors.
+    pub fn change_update(&mut self, version: u64, update: Update) -> Result<()> {
+        wait(self.0.change_update(version, update))
     }
 
     /// See [`SparseTable::prefetch`](super::SparseTable::prefetch).

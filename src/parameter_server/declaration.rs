@@ -14,7 +14,6 @@ use crate::round::Quorum;
 
 const MAX_NAME: usize = 256;
 const MAX_WIDTH: usize = 1 << 16;
-const MAX_SETTINGS: usize = 64;
 
 /// When a table's pushes are applied.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -57,13 +56,16 @@ pub struct Declaration {
     combine: Combine,
     mode: Mode,
     initial: Initial,
+    expiry: Option<u64>,
+    finite_only: bool,
 }
 
 impl Declaration {
     /// A table with a name of 1 to 256 bytes.
     pub fn new(name: &str, update: Update) -> Self {
         let (combine, initial) = (update.usual_combine(), Initial::Constant(0.0));
-        Self { name: name.to_owned(), update, combine, mode: Mode::default(), initial }
+        let (name, mode) = (name.to_owned(), Mode::default());
+        Self { name, update, combine, mode, initial, expiry: None, finite_only: false }
     }
 
     /// Sets when pushes are applied.
@@ -88,6 +90,17 @@ impl Declaration {
         Self { initial: Initial::Uniform { bound, seed }, ..self }
     }
 
+    /// Removes a row of a sparse table once `steps` steps in a row have not pushed it. They are
+    /// counted from its making or setting too.
+    pub fn expire_after(self, steps: u64) -> Self {
+        Self { expiry: Some(steps), ..self }
+    }
+
+    /// Refuses a push, or a setting of rows, that holds an infinity or a NaN.
+    pub fn finite_only(self) -> Self {
+        Self { finite_only: true, ..self }
+    }
+
     pub(super) fn spec(&self, shape: Shape) -> Spec {
         let pace = match self.mode {
             Mode::Synchronous => Pace::Synchronous,
@@ -98,8 +111,8 @@ impl Declaration {
                 window: quorum.window(),
             },
         };
-        let Self { name, update, combine, initial, .. } = self.clone();
-        Spec { name, shape, initial, update, combine, pace }
+        let Self { name, update, combine, initial, expiry, finite_only, .. } = self.clone();
+        Spec { name, shape, initial, update, combine, pace, expiry, finite_only }
     }
 }
 
@@ -113,6 +126,10 @@ pub(super) struct Spec {
     pub combine: Combine,
     #[serde(rename = "mode")]
     pub pace: Pace,
+    #[serde(default)]
+    pub expiry: Option<u64>,
+    #[serde(default)]
+    pub finite_only: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -145,7 +162,7 @@ pub(super) enum Initial {
 
 impl Spec {
     pub fn check(&self) -> Result<()> {
-        let settings = self.update.settings();
+        self.update.check()?;
         let start = match self.initial {
             Initial::Constant(value) | Initial::Uniform { bound: value, .. } => value,
             Initial::Given => 0.0,
@@ -157,9 +174,8 @@ impl Spec {
             Shape::Sparse { width } if !(1..=MAX_WIDTH).contains(&width) => {
                 format!("a row must have 1 to {MAX_WIDTH} values, not {width}")
             }
-            _ if settings.len() > MAX_SETTINGS || !settings.iter().all(|it| it.is_finite()) => {
-                format!("a rule's settings must be at most {MAX_SETTINGS} finite numbers")
-            }
+            Shape::Dense { .. } if self.expiry.is_some() => "only rows can expire".into(),
+            _ if self.expiry == Some(0) => "rows cannot expire after 0 steps".into(),
             _ if !start.is_finite() => format!("values cannot start from {start}"),
             _ => return self.mode().map(drop),
         };
@@ -187,6 +203,14 @@ impl Spec {
     /// Whether all slices take the same steps, so that a version names one state of the table.
     pub fn in_lockstep(&self) -> bool {
         !matches!(self.pace, Pace::Asynchronous { .. })
+    }
+
+    pub fn is_synchronous(&self) -> bool {
+        self.pace == Pace::Synchronous
+    }
+
+    pub fn is_dense(&self) -> bool {
+        matches!(self.shape, Shape::Dense { .. })
     }
 
     pub fn has_rounds(&self) -> bool {

@@ -1,15 +1,17 @@
 //! The parsers, as functions of any bytes. None may panic, hang or allocate without bound.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use super::blocking::wait;
 use super::checkpoint::manifest::{self, SavedSlice, SavedTable};
 use super::checkpoint::tensors;
+use super::clock::AwakeClock;
 use super::declaration::Shape;
-use super::rule::Rules;
-use super::server::state::{OpenQuery, State};
+use super::server::answer::Pins;
+use super::server::host::{Host, Setup};
 use super::storage::Storage;
-use super::wire::{self, Preamble, Record, Reply, Terms};
+use super::wire::{self, Preamble, Record, Reply};
 use super::{Declaration, Update};
 use crate::runtime::frame;
 
@@ -22,17 +24,22 @@ pub fn requests(bytes: &[u8]) {
 
 /// Counts the requests that were answered and not refused.
 fn answer_all(mut bytes: &[u8]) -> usize {
-    let terms = Terms { servers: 1, workers: 2, max_request_bytes: LIMIT, restored: None };
-    let (mut state, mut answered) = (State::new(0, terms, 16, Rules::default()), 0);
-    for turn in 0..64 {
-        let read = wire::read_request(&mut bytes, LIMIT, super::arrays::zeroed);
-        let Ok(Ok(received)) = wait(read) else { break };
-        let now = Duration::from_secs(turn as u64);
-        let mut call = OpenQuery { worker: turn % 2, received, pushed: None };
-        answered += usize::from(matches!(state.answer(now, &mut call, &mut vec![]), Ok(Some(_))));
-        state.advance(now);
-    }
-    answered
+    let mut setup = Setup { max_rows: 16, threads: 1, ..Setup::new(0, 1) };
+    (setup.terms.workers, setup.terms.max_request_bytes) = (2, LIMIT);
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_time().build();
+    let runtime = runtime.expect("a runtime with no I/O needs only memory");
+    let (clock, handle) = (AwakeClock::start(runtime.handle()), runtime.handle().clone());
+    let host = Arc::new(Host::new(setup, Default::default(), clock, handle, Default::default()));
+    runtime.block_on(async {
+        let (mut pins, mut answered) = (Pins::new(), 0);
+        for turn in 0..64 {
+            let read = wire::read_request(&mut bytes, LIMIT, super::arrays::zeroed);
+            let Ok(Ok(mut query)) = read.await else { break };
+            query.asked.patience = Duration::ZERO;
+            answered += usize::from(host.answer(turn % 2, &mut query, &mut pins).await.is_ok());
+        }
+        answered
+    })
 }
 
 /// Reads the bytes as a server's reply, and as its record in the store.
@@ -56,23 +63,28 @@ pub fn tensors(bytes: &[u8]) {
 const SHAPES: [Shape; 2] = [Shape::Dense { length: 3 }, Shape::Sparse { width: 2 }];
 
 fn empty_table(shape: Shape) -> (SavedTable, Storage) {
-    let spec = Declaration::new("t", Update::adagrad(1.0)).uniform(1.0, 1).spec(shape);
+    let mut spec = Declaration::new("t", Update::adagrad(1.0)).uniform(1.0, 1).spec(shape);
+    spec.expiry = (!spec.is_dense()).then_some(2);
     let storage = Storage::new(&spec, 0..3, 1, 16, None).expect("memory for three values");
-    (SavedTable { spec, state_per_value: 1, slices: Vec::new() }, storage)
+    (
+        SavedTable { spec, state_per_value: 1, schedule: Default::default(), slices: Vec::new() },
+        storage,
+    )
 }
 
 fn read_slice(bytes: &[u8], shape: Shape, sha256: &str) -> std::io::Result<()> {
     let (table, mut storage) = empty_table(shape);
     let (file, sha256) = (String::new(), sha256.to_owned());
-    let slice = SavedSlice { file, bytes: 0, sha256, version: 0, start: 0, count: 3 };
+    let slice = SavedSlice { file, bytes: 0, sha256, version: 0, skipped: 0, start: 0, count: 3 };
     tensors::read(bytes, &table, &slice, &mut storage, |id| id % 2 == 0)
 }
 
 #[cfg(test)]
 mod tests {
     use super::super::Mode;
+    use super::super::epoch::Epoch;
     use super::super::steps::PushId;
-    use super::super::wire::{Action, Query};
+    use super::super::wire::{Action, Asked, Change, Query};
     use super::*;
     use crate::round::Quorum;
 
@@ -98,25 +110,46 @@ mod tests {
             Shape::Dense { .. } => (&[], &[1.0; 3]),
             Shape::Sparse { .. } => (&[5, 9], &[1.0; 4]),
         };
-        let table = |action| Query::Table { name: "t".into(), result: None, action };
-        let id = PushId { handle: 1, number: 1 };
-        let push = table(Action::Push { id, step: 0, weight: 1.0, then_pull: false });
+        let table = |action| Query::Table { name: "t".into(), news: None, action };
+        let [id, edit, later] =
+            [(1, 1), (2, 1), (2, 2)].map(|(handle, number)| PushId { handle, number });
+        let offer = |id, change| table(Action::Offer { id, step: 0, change, companions: vec![id] });
+        // The workers take turns, so each request of a pair is sent twice.
+        let twice = |request: Query| [request.clone(), request];
         let mut requests = vec![
+            Query::Join(EPOCH),
+            Query::Status,
             Query::Claim(spec.clone()),
             Query::Create(spec),
-            push,
-            table(Action::Offer { id, step: 0, weight: 1.0 }),
+        ];
+        requests.extend(twice(offer(edit, Change::Update(Update::adagrad(2.0)))));
+        requests.extend(twice(table(Action::Apply { id: edit })));
+        if !ids.is_empty() {
+            requests.extend([offer(later, Change::Set), offer(later, Change::Delete)]);
+            requests.extend(twice(table(Action::Apply { id: later })));
+            requests.extend(twice(table(Action::List { at_least: 0, first: 0, limit: 1 })));
+        }
+        requests.extend([
+            table(Action::Push { id, step: 0, weight: 1.0, then_pull: false }),
+            offer(id, Change::Push { weight: 1.0 }),
             table(Action::Withdraw { id }),
             table(Action::Confirm { id, step: 0, then_pull: false }),
-        ];
+        ]);
         requests
             .extend(matches!(mode, Mode::Quorum(_)).then(|| table(Action::Arrive { id, step: 0 })));
-        requests.extend([table(Action::Pull { at_least: 1 }), Query::Pin(vec![]), Query::Complete]);
+        let pull = table(Action::Pull { at_least: 1, makes: true });
+        requests.extend([pull, Query::Inherit, Query::Pin(vec![]), Query::Complete]);
         let mut bytes = Vec::new();
         for request in &requests {
-            wait(wire::write(&mut bytes, (request, Duration::ZERO), ids, values)).unwrap();
+            wait(wire::write(&mut bytes, asked(request), ids, values)).unwrap();
         }
         (bytes, requests.len())
+    }
+
+    const EPOCH: Epoch = Epoch { number: 1, servers: 0, rollback: None };
+
+    fn asked<R>(request: R) -> Asked<R> {
+        Asked { request, patience: Duration::ZERO, session: 0, stamp: EPOCH.stamp() }
     }
 
     #[test]
@@ -137,7 +170,7 @@ mod tests {
     #[test]
     fn a_request_over_the_limit_is_refused_before_anything_is_allocated() {
         for (ids, values) in [(usize::MAX, 0), (0, usize::MAX), (1, LIMIT / 4)] {
-            let head = Preamble { message: (Query::Complete, Duration::ZERO), ids, values };
+            let head = Preamble { message: asked(Query::Complete), ids, values };
             let bytes = frame::encode(&head).unwrap();
             let read = wait(wire::read_request(&mut &bytes[..], LIMIT, |_| panic!("allocated")));
             assert!(read.err().unwrap().to_string().contains("max_request_bytes"));
@@ -162,7 +195,15 @@ mod tests {
     fn a_damaged_manifest_is_refused_or_means_the_same() {
         let (mut table, _) = empty_table(SHAPES[0]);
         let (file, sha256) = ("a/b".to_owned(), String::new());
-        table.slices.push(SavedSlice { file, bytes: 99, sha256, version: 7, start: 0, count: 3 });
+        table.slices.push(SavedSlice {
+            file,
+            bytes: 99,
+            sha256,
+            version: 7,
+            skipped: 1,
+            start: 0,
+            count: 3,
+        });
         let tables = vec![table];
         let valid = manifest::encode(&tables).unwrap();
         assert_eq!(manifest::decode(&valid).unwrap(), tables);

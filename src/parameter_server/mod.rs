@@ -33,6 +33,9 @@
 //! | `Setting`, `Store`, `Connect` | The servers cannot be found, or disagree with each other or with this worker. |
 //! | `Timeout` | A server did not reply, or the version did not come. |
 //! | `Exited`, `Frozen` | A server is gone, or a worker that a synchronous step needs. |
+//! | `Restarted` | The job has gone back to a checkpoint. Declare the tables again, and go on from [`Error::resume_from`]. |
+//! | `Evicted` | Another process has taken this worker's place. |
+//! | `Mismatch` | Server groups disagree on a table, or threads that share one made different calls. |
 //! | `Aborted` | The table's [`Rule`] panicked. |
 //! | `System` | A server or this worker has no memory for it, or a checkpoint cannot be written. |
 //! | `Corrupt` | A checkpoint is damaged. |
@@ -41,8 +44,10 @@ mod arrays;
 mod attendance;
 pub mod blocking;
 mod checkpoint;
+mod client;
 mod clock;
 mod declaration;
+mod epoch;
 #[doc(hidden)]
 pub mod fuzzing;
 mod placement;
@@ -50,17 +55,18 @@ mod rule;
 mod server;
 mod steps;
 mod storage;
+mod threads;
 mod wire;
 mod worker;
 
 use serde::{Deserialize, Serialize};
 
 pub use self::declaration::{Combine, Declaration, Mode};
-pub use self::rule::{Rule, Update};
+pub use self::rule::{Rule, Step, Update};
 pub use self::server::{Server, ServerBuilder};
 pub use self::worker::{
-    Checkpoint, DenseShare, DenseTable, Prefetch, Pulled, SparseShare, SparseTable, Worker,
-    WorkerBuilder,
+    Checkpoint, DenseShare, DenseTable, Gradient, Page, Prefetch, Pulled, Reader, SparseShare,
+    SparseTable, Worker, WorkerBuilder,
 };
 use crate::{Error, ErrorKind, Result};
 
@@ -106,15 +112,4 @@ fn check_weight(weight: f32) -> Result<()> {
 
 fn whereabouts() -> String {
     format!("{}, pid {}", allhands_transports::host::name(), std::process::id())
-}
-
-/// Runs file work where it does not hold up requests.
-async fn on_disk<T: Send + 'static>(
-    work: impl FnOnce() -> Result<T> + Send + 'static,
-) -> Result<T> {
-    // Tokio's own pool panics if it cannot start a thread.
-    let (sender, outcome) = tokio::sync::oneshot::channel();
-    allhands_transports::host::spawn_quiet("allhands-disk", move || drop(sender.send(work())))
-        .map_err(|error| Error::from(error).during("cannot start a thread"))?;
-    outcome.await.map_err(std::io::Error::other)?
 }

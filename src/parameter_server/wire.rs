@@ -1,6 +1,6 @@
 //! What workers and servers say to each other. A connection carries one request at a time.
 //!
-//! A message is a frame with its [`Preamble`], and then its ids and its values as raw arrays, which
+//! Its first byte is its [`Purpose`]. A message is a frame with its [`Preamble`], and then its ids and its values as raw arrays, which
 //! go straight from and to the buffers that hold them.
 
 use std::io::{self, IoSlice};
@@ -8,16 +8,33 @@ use std::time::Duration;
 
 use bytemuck::cast_slice;
 use serde::{Deserialize, Serialize};
-use tokio::io::{AsyncReadExt, AsyncWrite, AsyncWriteExt};
+use tokio::io::{AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader};
+use tokio::net::TcpStream;
 
 use super::arrays::{self, Source};
 use super::checkpoint::manifest::SavedTable;
 use super::declaration::Spec;
+use super::epoch::{Epoch, Status};
+use super::rule::Update;
 use super::steps::{PushId, StepResult};
 use super::{Receipt, invalid};
 use crate::runtime::{Contact, Service, ServiceId, frame};
 use crate::types::settings::FOREVER;
 use crate::{Error, ErrorKind, Result};
+
+/// Stands for the worker's number on the connections of a reader, or of another group's server.
+pub(super) const GUEST: usize = u32::MAX as usize;
+/// The most ids in one reply.
+pub(super) const MAX_PAGE: usize = 1 << 20;
+
+pub(super) type Socket = BufReader<TcpStream>;
+
+#[derive(Clone, Copy)]
+pub(super) enum Purpose {
+    Requests,
+    /// One `Hello` and its reply, and then heartbeats of one byte, which the server echoes.
+    Heartbeats,
+}
 
 /// What a server leaves in the store.
 #[derive(Serialize, Deserialize)]
@@ -31,12 +48,15 @@ impl Record {
         pollster::block_on(frame::read(&mut &*bytes)).ok()
     }
 
-    pub fn key(job: &str, server: usize) -> String {
-        format!("{job}/parameter-server-{server}")
+    pub fn key(job: &str, group: usize, server: usize) -> String {
+        match group {
+            0 => format!("{job}/parameter-server-{server}"),
+            _ => format!("{job}/parameter-server-{server}-of-group-{group}"),
+        }
     }
 }
 
-pub(super) fn door(contact: &Contact) -> ServiceId {
+pub(super) fn service(contact: &Contact) -> ServiceId {
     ServiceId { owner: contact.id, service: Service::Parameters }
 }
 
@@ -47,28 +67,41 @@ pub(super) struct Preamble<T> {
     pub values: usize,
 }
 
-/// A request, and how long the server may hold it before it says what it is waiting for.
-pub(super) type Asked<R = Query> = (R, Duration);
+#[derive(Serialize, Deserialize)]
+pub(super) struct Asked<R = Query> {
+    pub request: R,
+    /// How long the server may hold it before it says what it is waiting for.
+    pub patience: Duration,
+    /// Tells a process from others with the same number.
+    pub session: u64,
+    /// That of its [`Epoch`].
+    pub stamp: u64,
+}
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) enum Query {
-    /// After the reply, the connection carries only heartbeats of one byte.
     Hello {
-        session: u64,
         whereabouts: String,
+        /// The process has had a link before, so it may not take the place back from another.
+        is_repeat: bool,
     },
+    Status,
+    Join(Epoch),
+    /// Asks what the worker's predecessors have left unfinished.
+    Inherit,
     /// Asks a table's home which declaration came first.
     Claim(Spec),
-    /// Makes a slice, with any values given, unless it exists.
+    /// The same, for a reader.
+    Find(String),
+    /// Makes a slice, with any values given, unless it exists. A reader only waits for it.
     Create(Spec),
-    /// `result` is the latest from the table's home.
     Table {
         name: String,
-        result: Option<StepResult>,
+        news: Option<News>,
         action: Action,
     },
     Complete,
-    /// Takes a snapshot of every slice, and keeps it for this connection.
+    /// Takes a snapshot of every slice, at any version given, and keeps it for this connection.
     Pin(Vec<Standing>),
     /// Writes the snapshots.
     Write {
@@ -85,9 +118,13 @@ pub(super) enum Query {
         name: String,
         only: Option<u64>,
     },
+    Peer {
+        from: Introduction,
+        message: PeerMessage,
+    },
 }
 
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) enum Action {
     Push {
         id: PushId,
@@ -99,29 +136,68 @@ pub(super) enum Action {
         id: PushId,
         step: u64,
     },
-    /// Waits for a version, and gives the latest result.
+    /// Waits for a version, and gives the latest news.
     Await {
         at_least: u64,
     },
     Pull {
         at_least: u64,
+        /// Whether missing rows are made.
+        makes: bool,
     },
-    /// The first half of a `Push` to several slices. Each refuses it now, or keeps it aside with
+    /// The ids of rows, from the one numbered `first`.
+    List {
+        at_least: u64,
+        first: u32,
+        limit: usize,
+    },
+    /// The first half of a change to several slices. Each refuses it now, or keeps it aside with
     /// room for its rows, in place of any earlier offer through the same handle.
     Offer {
         id: PushId,
         step: u64,
-        weight: f32,
+        change: Change,
+        /// All that are confirmed together or not at all, with this one.
+        companions: Vec<PushId>,
     },
-    /// The second half, once no slice has refused. It is `Cancelled` if the offer has lapsed.
+    /// The second half of a push, once no slice has refused. It is `Cancelled` if the offer has
+    /// lapsed.
     Confirm {
         id: PushId,
         step: u64,
         then_pull: bool,
     },
+    /// The same for any other change.
+    Apply {
+        id: PushId,
+    },
     Withdraw {
         id: PushId,
     },
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(super) enum Change {
+    Push { weight: f32 },
+    Set,
+    Delete,
+    Update(Update),
+}
+
+/// An offer whose worker has not been heard of since.
+#[derive(Debug, Serialize, Deserialize)]
+pub(super) struct Doubt {
+    pub id: PushId,
+    pub step: u64,
+    pub is_push: bool,
+    pub companions: Vec<PushId>,
+}
+
+/// A quorum table's latest round, and the settings that its home applied it with.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(super) struct News {
+    pub result: StepResult,
+    pub update: Update,
 }
 
 /// How far a slice has got, or must get.
@@ -129,17 +205,57 @@ pub(super) enum Action {
 pub(super) struct Standing {
     pub table: String,
     pub version: u64,
-    pub result: Option<StepResult>,
+    pub news: Option<News>,
+    /// Whether there is a snapshot of that version.
+    pub is_cut: bool,
 }
 
-/// What all servers of a job must have in common.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+/// What all servers of a group must have in common.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub(super) struct Terms {
     pub servers: usize,
     pub workers: usize,
     pub max_request_bytes: usize,
-    /// The checkpoint that it started from, with the attempt that wrote it.
+    pub replacement_timeout: Duration,
+    pub groups: Groups,
+}
+
+impl Terms {
+    /// One of several groups cannot go back: the others have its changes already.
+    pub fn replaces_servers(&self) -> bool {
+        !self.replacement_timeout.is_zero() && self.groups.count == 1
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub(super) struct Groups {
+    pub own: usize,
+    pub count: usize,
+    pub exchange_every: u64,
+}
+
+/// Who a server is, to another group.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(super) struct Introduction {
+    pub servers: usize,
+    pub groups: Groups,
     pub restored: Option<String>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(super) enum PeerMessage {
+    Changes(Parcel),
+    /// No more changes will come.
+    Goodbye,
+}
+
+/// Some of one exchange's changes to one slice, which follow as arrays.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(super) struct Parcel {
+    pub spec: Spec,
+    pub origin: u64,
+    /// The exchange's, and its own within that.
+    pub number: (u64, usize),
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -151,16 +267,34 @@ pub(super) enum Reply {
     },
     Welcome {
         terms: Terms,
-        heartbeat: Duration,
+        /// After this much, either end counts as frozen.
+        silence: Duration,
         whereabouts: String,
+    },
+    Status(Status),
+    Inheritance {
+        /// Each with its table.
+        offers: Vec<(String, Doubt)>,
+        taken: Vec<PushId>,
     },
     Claimed {
         spec: Spec,
         yours: bool,
     },
+    Created {
+        version: u64,
+        /// The worker's push for the synchronous step from `version`.
+        held: Option<PushId>,
+        /// The one in force.
+        update: Update,
+    },
     Version {
         version: u64,
-        result: Option<StepResult>,
+        news: Option<News>,
+    },
+    Page {
+        ids: Vec<u64>,
+        next: Option<u32>,
     },
     Receipt(Receipt),
     /// Only the tables whose slices move in lockstep.
@@ -219,8 +353,7 @@ pub(super) async fn write(
 
 /// A whole request.
 pub(super) struct WholeQuery {
-    pub request: Query,
-    pub patience: Duration,
+    pub asked: Asked,
     pub ids: Vec<u64>,
     pub values: Vec<f32>,
 }
@@ -232,8 +365,7 @@ pub(super) async fn read_request(
     limit: usize,
     buffer: impl FnOnce(usize) -> Result<Vec<f32>>,
 ) -> Result<Result<WholeQuery>> {
-    let Preamble::<Asked> { message: (request, patience), ids, values } =
-        frame::read(stream).await?;
+    let Preamble::<Asked> { message: mut asked, ids, values } = frame::read(stream).await?;
     check_size(ids, values, limit)?;
     let (mut values, mut ids) = match buffer(values).and_then(|it| Ok((it, arrays::zeroed(ids)?))) {
         Ok(arrays) => arrays,
@@ -246,5 +378,6 @@ pub(super) async fn read_request(
     };
     arrays::read(stream, &mut ids).await?;
     arrays::read(stream, &mut values).await?;
-    Ok(Ok(WholeQuery { request, patience: patience.min(FOREVER), ids, values }))
+    asked.patience = asked.patience.min(FOREVER);
+    Ok(Ok(WholeQuery { asked, ids, values }))
 }

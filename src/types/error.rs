@@ -22,6 +22,7 @@ struct Details {
     culprits: Vec<usize>,
     /// Nothing can change it, so an error stays safe to hold across a panic.
     source: Option<Arc<AssertUnwindSafe<Box<dyn std::error::Error + Send + Sync>>>>,
+    resume_from: Option<u64>,
 }
 
 /// The kinds of [`Error`]. `docs/failures.md` says what to do about each.
@@ -62,11 +63,19 @@ pub enum ErrorKind {
     Evicted,
     /// A request got no reply in time.
     Timeout,
+    /// A parameter server was restarted, and its job has gone back to a checkpoint.
+    Restarted,
 }
 
 impl Error {
     pub(crate) fn new(kind: ErrorKind, text: impl Into<String>) -> Self {
-        Self(Arc::new(Details { kind, text: text.into(), culprits: Vec::new(), source: None }))
+        Self(Arc::new(Details {
+            kind,
+            text: text.into(),
+            culprits: Vec::new(),
+            source: None,
+            resume_from: None,
+        }))
     }
 
     fn caused_by(mut self, source: impl std::error::Error + Send + Sync + 'static) -> Self {
@@ -85,6 +94,18 @@ impl Error {
     pub(crate) fn during(mut self, activity: impl fmt::Display) -> Self {
         Arc::make_mut(&mut self.0).text = format!("{activity}: {self}");
         self
+    }
+
+    #[cfg(feature = "parameter-server")]
+    pub(crate) fn resuming_from(mut self, version: u64) -> Self {
+        Arc::make_mut(&mut self.0).resume_from = Some(version);
+        self
+    }
+
+    /// After [`Restarted`](ErrorKind::Restarted), the version that the tables are back at. If they
+    /// were saved at different versions, this is the oldest of a synchronous or quorum table.
+    pub fn resume_from(&self) -> Option<u64> {
+        self.0.resume_from
     }
 
     /// What sort of failure this is.

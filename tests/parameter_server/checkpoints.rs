@@ -4,7 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::thread;
 
-use allhands::ErrorKind::{Argument, Corrupt, Setting, System};
+use allhands::ErrorKind::{Argument, Corrupt, Setting, System, Timeout};
 use safetensors::{Dtype, SafeTensors};
 
 use super::*;
@@ -132,8 +132,8 @@ fn a_changed_short_or_missing_file_is_refused_by_name() {
         fails(restore(folder.path(), "a", 1), kind, name);
         fs::write(&path, whole).unwrap();
     }
-    fs::write(folder.path().join("a/manifest.json"), r#"{"format": 2}"#).unwrap();
-    fails(restore(folder.path(), "a", 1), Corrupt, "it has format 2");
+    fs::write(folder.path().join("a/manifest.json"), r#"{"format": 3}"#).unwrap();
+    fails(restore(folder.path(), "a", 1), Corrupt, "it has format 3");
 }
 
 #[test]
@@ -196,4 +196,87 @@ fn a_checkpoint_is_cut_at_one_version_while_steps_go_on_and_replaces_the_last() 
         pushing.join().unwrap();
         assert_eq!(files(folder.path()).len(), 4);
     }
+}
+
+#[test]
+fn an_aligned_checkpoint_cuts_all_tables_at_one_version_while_steps_go_on() {
+    let folder = tempfile::tempdir().unwrap();
+    let declare = |worker: &Worker| {
+        let modes = [Mode::Synchronous, quorum(1, 1, PATIENCE), Mode::Synchronous];
+        [0, 1, 2].map(|at| {
+            let declared = Declaration::new(&at.to_string(), Update::add()).mode(modes[at]);
+            worker.dense(&declared, [LONG, LONG, 1][at]).unwrap()
+        })
+    };
+    let job = saving(folder.path(), 3);
+    let worker = job.worker(0);
+    let mut tables = declare(&worker);
+    let (stop, stopped) = std::sync::mpsc::channel::<()>();
+    let pushing = thread::spawn(move || {
+        for step in (0..).take_while(|_| stopped.try_recv().is_err()) {
+            for table in &mut tables {
+                table.push(step, &[1.0; LONG][..table.length()], 1.0).unwrap();
+            }
+        }
+    });
+    for _ in 0..12 {
+        let version = worker.checkpoint_aligned("a").unwrap().version("0").unwrap();
+        let restored = restore(folder.path(), "a", 1).unwrap();
+        for table in declare(&restored.worker(0)) {
+            assert_eq!(table.declared_at(), version);
+            assert!(values(&table, 0).iter().all(|value| *value == version as f32));
+        }
+    }
+    stop.send(()).unwrap();
+    pushing.join().unwrap();
+}
+
+#[test]
+fn a_table_that_stays_behind_is_named_by_an_aligned_checkpoint() {
+    let folder = tempfile::tempdir().unwrap();
+    let job = saving(folder.path(), 1);
+    let hasty = job.open(worker(0).timeout(Duration::from_millis(500)));
+    let (mut weights, _, _) = declare(&hasty);
+    weights.push(0, &[1.0; 3], 1.0).unwrap();
+    fails(hasty.checkpoint_aligned("a"), Timeout, "\"model\" has only got to version 0");
+    hasty.complete().unwrap();
+    fails(hasty.checkpoint_aligned("a"), Argument, "all workers have completed");
+}
+
+/// A table with all that format 2 has added.
+fn declare_expiring(worker: &Worker) -> SparseTable {
+    let declared = Declaration::new("rows", Update::adam(0.5)).expire_after(3).finite_only();
+    worker.sparse(&declared, 1).unwrap()
+}
+
+/// Saves what `sample/format-2` holds.
+fn save_expiring(folder: &Path, name: &str) {
+    let job = saving(folder, 2);
+    let worker = job.worker(0);
+    let mut table = declare_expiring(&worker);
+    table.change_update(4, Update::adam(0.125)).unwrap();
+    table.change_update(2, Update::adam(0.25)).unwrap();
+    table.push_rows(0, &IDS, &[3.0; 4], 1.0).unwrap();
+    table.push_rows(1, &[], &[], 0.0).unwrap();
+    table.push_rows(2, &IDS[2..], &[3.0; 2], 1.0).unwrap();
+    table.delete_rows(3, &IDS[..1]).unwrap();
+    worker.checkpoint(name).unwrap();
+}
+
+fn check_expiring(job: &Job) {
+    let mut table = declare_expiring(&job.worker(0));
+    assert_eq!((table.declared_at(), listed(&table, 3)), (3, IDS[1..].to_vec()));
+    fails(table.push_rows(3, &[1], &[f32::NAN], 1.0), Argument, "finite");
+    table.push_rows(3, &IDS[3..], &[3.0], 1.0).unwrap();
+    assert_eq!(listed(&table, 4), IDS[2..]);
+    table.push_rows(4, &IDS[3..], &[3.0], 1.0).unwrap();
+    // With the same gradient in each of its steps, Adam moves by its rate.
+    assert_close(&rows(&table, 5, &IDS[2..]), &[-0.75, -0.75 - 0.25 - 0.125]);
+}
+
+#[test]
+fn changes_of_settings_the_count_of_steps_and_the_ages_of_rows_are_restored() {
+    let folder = tempfile::tempdir().unwrap();
+    save_expiring(folder.path(), "a");
+    (1..=3).for_each(|servers| check_expiring(&restore(folder.path(), "a", servers).unwrap()));
 }

@@ -1,15 +1,12 @@
 //! Workers and servers that are absent, wrong or gone, and connections that break.
 
-use std::io::{self, Read, Write};
-use std::net::{Shutdown, TcpListener, TcpStream};
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
-use std::thread;
+use std::sync::atomic::Ordering::SeqCst;
 
 use allhands::ErrorKind::{Connect, Exited, Setting, Timeout};
 use allhands::parameter_server::Outcome::Counted;
 
 use super::*;
+use crate::proxy::Proxy;
 
 const BRIEF: Duration = Duration::from_millis(300);
 
@@ -89,43 +86,12 @@ fn servers_that_disagree_or_come_twice_are_refused() {
     fails(start(1, 1), Connect, "has that server already");
 }
 
-/// Forwards connections to `port`. While `lose` is set, the next reply is lost with its connection.
-fn forward(listener: TcpListener, port: u16, lose: Arc<AtomicBool>) {
-    for near in listener.incoming() {
-        let (mut near, lose) = (near.unwrap(), lose.clone());
-        let Ok(mut far) = TcpStream::connect(("127.0.0.1", port)) else { return };
-        let (mut from, mut to) = (near.try_clone().unwrap(), far.try_clone().unwrap());
-        thread::spawn(move || {
-            let _ = io::copy(&mut from, &mut to);
-            to.shutdown(Shutdown::Both)
-        });
-        thread::spawn(move || {
-            let mut bytes = [0; 4096];
-            while let Ok(count @ 1..) = far.read(&mut bytes)
-                && !lose.swap(false, SeqCst)
-                && near.write_all(&bytes[..count]).is_ok()
-            {}
-            near.shutdown(Shutdown::Both)
-        });
-    }
-}
-
 #[test]
 fn a_push_whose_reply_is_lost_is_applied_once() {
     for mode in [Mode::Synchronous, ASYNCHRONOUS, quorum(1, 1, PATIENCE)] {
-        let listen = || TcpListener::bind("127.0.0.1:0").unwrap();
-        let (front, lose) = (listen(), Arc::new(AtomicBool::new(false)));
-        let address = front.local_addr().unwrap().to_string();
-        // Another test may take a free port first.
-        let start = |_| {
-            let port = listen().local_addr().unwrap().port();
-            let job = Job::with(1, 1, |server| server.ports(port..=port).advertise(&address));
-            Some((job.ok()?, port))
-        };
-        let (job, port) = (0..10).find_map(start).unwrap();
-        let losing = lose.clone();
-        thread::spawn(move || forward(front, port, losing));
-
+        let store = MemoryStore::new();
+        let (proxy, server) = Proxy::before(|| server(0, 1, 1), &store);
+        let (job, lose) = (Job { store, servers: vec![server] }, &proxy.lose_reply);
         let [mut table] = job.dense(&adder(mode), 1);
         for step in 0..3 {
             lose.store(true, SeqCst);

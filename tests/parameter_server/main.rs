@@ -2,19 +2,25 @@
 
 mod checkpoints;
 mod failures;
+mod groups;
 mod modes;
+mod optimisers;
 mod processes;
+mod proxy;
 mod refusals;
 #[cfg(target_os = "linux")]
 mod resources;
+mod restarts;
+mod rows;
 #[path = "../support/mod.rs"]
 mod support;
 mod tables;
+mod threads;
 
 use std::fmt::Debug;
 use std::time::Duration;
 
-use allhands::parameter_server::blocking::{DenseTable, Server, SparseTable, Worker};
+use allhands::parameter_server::blocking::{DenseTable, Reader, Server, SparseTable, Worker};
 use allhands::parameter_server::{self, Declaration, Mode, ServerBuilder, Update, WorkerBuilder};
 use allhands::rendezvous::MemoryStore;
 use allhands::round::Quorum;
@@ -59,6 +65,10 @@ impl Job {
         self.open(worker(id))
     }
 
+    fn reader(&self) -> Reader {
+        Reader::builder().timeout(PATIENCE).open(self.store.clone()).unwrap()
+    }
+
     fn open(&self, builder: WorkerBuilder) -> Worker {
         builder.blocking().open(self.store.clone()).unwrap()
     }
@@ -87,6 +97,14 @@ fn rows(table: &SparseTable, at_least: u64, ids: &[u64]) -> Vec<f32> {
     let mut values = vec![f32::NAN; ids.len() * table.width()];
     table.pull_rows(at_least, ids, &mut values).unwrap();
     values
+}
+
+/// The ids of all rows, in order.
+fn listed(table: &SparseTable, at_least: u64) -> Vec<u64> {
+    let mut page = table.list_rows(at_least, 0, usize::MAX).unwrap();
+    assert_eq!(page.next, None);
+    page.ids.sort_unstable();
+    page.ids
 }
 
 #[track_caller]

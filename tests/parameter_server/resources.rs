@@ -152,3 +152,25 @@ fn saves_that_find_the_disk_full_leave_nothing_behind_and_keep_the_last_checkpoi
         assert_eq!(worker.checkpoint("a").unwrap().version("t"), Some(1));
     });
 }
+
+#[test]
+fn a_stream_of_ever_new_ids_ten_times_what_expiry_keeps_runs_in_flat_memory() {
+    const EXPIRY: u64 = 20;
+    const BATCH: u64 = 2000;
+    const WIDTH: usize = 64;
+    with_servers(1, |worker, servers, _| {
+        let mut table = worker.sparse(&named("t").expire_after(EXPIRY), WIDTH).unwrap();
+        let gradients = vec![1.0; BATCH as usize * WIDTH];
+        let mut peak_after = |steps: std::ops::Range<u64>| {
+            for step in steps {
+                let ids = Vec::from_iter(step * BATCH..(step + 1) * BATCH);
+                table.push_rows(step, &ids, &gradients, 1.0).unwrap();
+            }
+            memory(&format!("/proc/{}/status", servers[0].id()), "VmHWM")
+        };
+        let (early, late) = (peak_after(0..2 * EXPIRY), peak_after(2 * EXPIRY..12 * EXPIRY));
+        let kept = EXPIRY as usize * size_of_val(&gradients[..]);
+        assert!(late - early < kept / 4, "it grew from {early} to {late}");
+        assert_eq!(listed(&table, 0), Vec::from_iter(11 * EXPIRY * BATCH..12 * EXPIRY * BATCH));
+    });
+}

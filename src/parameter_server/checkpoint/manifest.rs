@@ -7,14 +7,16 @@ use serde_json::value::RawValue;
 use sha2::{Digest, Sha256};
 
 use crate::parameter_server::declaration::{Shape, Spec};
-use crate::parameter_server::rule::MAX_STATE_PER_VALUE;
+use crate::parameter_server::rule::{MAX_STATE_PER_VALUE, Schedule};
 
-const FORMAT: u64 = 1;
+const FORMAT: u64 = 2;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(in crate::parameter_server) struct SavedTable {
     pub spec: Spec,
     pub state_per_value: usize,
+    #[serde(default)]
+    pub schedule: Schedule,
     pub slices: Vec<SavedSlice>,
 }
 
@@ -25,6 +27,9 @@ pub(in crate::parameter_server) struct SavedSlice {
     pub bytes: u64,
     pub sha256: String,
     pub version: u64,
+    /// The versions that the rule took no step for.
+    #[serde(default)]
+    pub skipped: u64,
     /// The first element of a dense slice. Zero for a sparse one.
     pub start: usize,
     /// Elements of a dense slice, or rows of a sparse one.
@@ -53,10 +58,11 @@ pub(in crate::parameter_server) fn decode(bytes: &[u8]) -> Result<Vec<SavedTable
         format: u64,
     }
     let Format { format } = serde_json::from_slice(bytes).map_err(|error| error.to_string())?;
-    if format != FORMAT {
-        return Err(format!("it has format {format}, and this release reads format {FORMAT}"));
+    if !(1..=FORMAT).contains(&format) {
+        return Err(format!("it has format {format}, and this release reads 1 to {FORMAT}"));
     }
-    let envelope: Envelope = serde_json::from_slice(bytes).map_err(|error| error.to_string())?;
+    let envelope: Envelope = serde_json::from_slice(bytes)
+        .map_err(|error| format!("it has format {format}, and is not whole: {error}"))?;
     if hex::encode(Sha256::digest(envelope.tables.get())) != envelope.sha256 {
         return Err("it does not match its checksum".into());
     }
@@ -85,6 +91,12 @@ impl SavedTable {
     /// Slices of an asynchronous table may differ. With the latest, no version goes back.
     pub fn version(&self) -> u64 {
         self.slices.iter().map(|slice| slice.version).max().unwrap_or(0)
+    }
+
+    /// How many steps the rule has taken, on the slice that has had most.
+    pub fn steps(&self) -> u64 {
+        let steps = self.slices.iter().map(|slice| slice.version.saturating_sub(slice.skipped));
+        steps.max().unwrap_or(0)
     }
 
     /// Whether the slices are in order and make up the whole table.

@@ -163,6 +163,12 @@ impl Folder {
         }
     }
 
+    pub fn is_saved(&self) -> Result<bool> {
+        let path = self.0.join(MANIFEST);
+        let unknown = |error| Error::new(ErrorKind::System, unreadable(&path, error).to_string());
+        path.try_exists().map_err(unknown)
+    }
+
     /// The checkpoint's tables, once every file is known to be there at its full size.
     pub fn tables(&self) -> Result<Vec<SavedTable>> {
         let path = self.0.join(MANIFEST);

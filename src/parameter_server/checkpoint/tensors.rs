@@ -34,6 +34,9 @@ fn header(table: &SavedTable, count: usize) -> Option<Header> {
         Shape::Dense { .. } => (vec![], vec![count]),
         Shape::Sparse { width } => (vec![("ids", "U64", 8, vec![count])], vec![count, width]),
     };
+    if table.spec.expiry.is_some() {
+        tensors.push(("touched", "U64", 8, vec![count]));
+    }
     let state_shape = [&shape[..], &[table.state_per_value]].concat();
     tensors.push(("values", "F32", 4, shape));
     if table.state_per_value > 0 {
@@ -107,6 +110,9 @@ pub(in crate::parameter_server) fn write(
                 arena.iter().try_for_each(|row| write(row, &mut file))
             };
             each(|row, file| file.write_all(&row.id.to_le_bytes()))?;
+            if table.spec.expiry.is_some() {
+                each(|row, file| file.write_all(&row.touched().to_le_bytes()))?;
+            }
             each(|row, file| file.write_all(cast_slice(row.values)))?;
             each(|row, file| file.write_all(cast_slice(row.state)))?;
         }
@@ -133,7 +139,7 @@ pub(in crate::parameter_server) fn read(
     }
     match storage {
         Storage::Dense(run) => read_run(&mut file, table.state_per_value, slice, run)?,
-        Storage::Sparse(rows) => read_rows(&mut file, table.state_per_value, slice, rows, mine)?,
+        Storage::Sparse(rows) => read_rows(&mut file, table, slice, rows, mine)?,
     }
     if file.read(&mut [0])? != 0 || hex::encode(file.into_inner().1.finalize()) != slice.sha256 {
         return Err(damage("it does not match its checksum"));
@@ -172,7 +178,7 @@ fn read_run(
 
 fn read_rows(
     file: &mut impl Read,
-    state_per_value: usize,
+    table: &SavedTable,
     slice: &SavedSlice,
     rows: &mut Rows,
     mine: impl Fn(u64) -> bool,
@@ -189,7 +195,16 @@ fn read_rows(
     if rows.arena().len() != before + numbers.len() {
         return Err(damage("it repeats a row"));
     }
-    for (is_state, each) in [(false, 1), (true, state_per_value)] {
+    if table.spec.expiry.is_some() {
+        let (mut numbers, mut touched) = (numbers.iter(), [0; 8]);
+        for kept in &kept {
+            file.read_exact(&mut touched)?;
+            if let Some(number) = kept.then(|| numbers.next()).flatten() {
+                rows.touch(*number, u64::from_le_bytes(touched));
+            }
+        }
+    }
+    for (is_state, each) in [(false, 1), (true, table.state_per_value)] {
         let mut numbers = numbers.iter();
         let mut unwanted = arrays::zeroed(rows.width() * each).map_err(no_room)?;
         for kept in &kept {

@@ -1,37 +1,52 @@
 //! The server as its owner sees it.
 
+pub(super) mod answer;
+mod catalog;
+mod exchange;
+pub(super) mod host;
+mod offers;
+pub(super) mod peers;
 mod pool;
 mod serve;
-pub(super) mod state;
+mod slot;
 mod table;
+mod visit;
 
-use std::fmt;
 use std::marker::PhantomData;
 use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
+use std::{fmt, io, thread};
 
-use self::serve::Host;
-use self::state::State;
-use super::checkpoint::Folder;
+use tokio::task::JoinSet;
+
+use self::host::{Host, Setup, Site};
+use self::peers::Peers;
+use super::blocking;
+use super::client::Caller;
 use super::clock::AwakeClock;
 use super::rule::{Rule, Rules};
-use super::wire::{self, Record, Terms};
-use super::{blocking, on_disk};
+use super::threads::{RequestThreads, on_disk};
+use super::wire::{self, GUEST, Groups, Record, Terms};
 use crate::rendezvous::{Store, retry};
-use crate::runtime::{Endpoint, Runtime, frame};
+use crate::runtime::{self, Endpoint, Runtime, frame};
 use crate::stragglers::Report;
 use crate::types::settings::{FOREVER, Secret, Settings};
 use crate::{Error, ErrorKind, IntoStore, Result};
 
 const MAX_SERVERS: usize = 4096;
 const MAX_WORKERS: usize = 65_536;
+const MAX_GROUPS: usize = 64;
+const MAX_THREADS: usize = 1024;
+/// A step is bound by the memory's speed, which more threads than this seldom raise.
+const USUAL_THREADS: usize = 8;
 
-/// One of a job's servers. It runs on a thread of its own, and stops when this is dropped.
+/// One of a job's servers. It runs on threads of its own, and stops when this is dropped.
 pub struct Server {
     host: Arc<Host>,
-    node: Runtime,
+    _runtime: Runtime,
+    _threads: RequestThreads,
 }
 
 /// Sets up a [`Server`]. Defaults come from the `ALLHANDS_*` settings of the same names.
@@ -39,32 +54,66 @@ pub struct Server {
 /// `S` is the kind of server that it makes: [`Server`] or [`blocking::Server`].
 #[must_use]
 pub struct ServerBuilder<S = Server> {
-    index: usize,
-    terms: Terms,
+    setup: Setup,
     settings: Result<Settings>,
-    max_rows: usize,
-    rules: Rules,
-    checkpoints: Option<PathBuf>,
-    restore: Option<String>,
+    restore: Option<Restore>,
     makes: PhantomData<fn() -> S>,
+}
+
+struct Restore {
+    name: String,
+    must_exist: bool,
+}
+
+impl Setup {
+    pub(super) fn new(index: usize, servers: usize) -> Self {
+        let terms = Terms {
+            servers,
+            workers: 0,
+            max_request_bytes: 1 << 30,
+            replacement_timeout: Duration::ZERO,
+            groups: Groups { own: 0, count: 1, exchange_every: 1 },
+        };
+        let threads = thread::available_parallelism().map_or(1, usize::from).min(USUAL_THREADS);
+        let rules = Rules::default();
+        Self { index, terms, max_rows: 100_000_000, threads, rules, checkpoints: None }
+    }
+
+    fn check(&self, settings: &Settings) -> Result<()> {
+        let Terms { servers, workers, groups: Groups { own, count, exchange_every }, .. } =
+            self.terms;
+        let text = if self.index >= servers
+            || servers > MAX_SERVERS
+            || !(1..=MAX_WORKERS).contains(&workers)
+        {
+            format!(
+                "it must be one of 1 to {MAX_SERVERS} servers, counted from 0, with 1 to \
+                 {MAX_WORKERS} `workers`, but the job has {servers} servers and {workers} workers"
+            )
+        } else if own >= count || count > MAX_GROUPS {
+            format!("it must be in one of 1 to {MAX_GROUPS} groups, not in group {own} of {count}")
+        } else if exchange_every == 0 {
+            "groups cannot exchange their changes every 0 steps".into()
+        } else if !(1..=MAX_THREADS).contains(&self.threads) {
+            format!("it must have 1 to {MAX_THREADS} threads, not {}", self.threads)
+        } else if settings.liveness_timeout.is_zero() {
+            "the liveness timeout must be above zero".into()
+        } else {
+            return Ok(());
+        };
+        Err(Error::new(ErrorKind::Setting, text))
+    }
 }
 
 impl Server {
     /// Begins to set up server `index` of `servers`, of which there may be up to 4,096.
     pub fn builder(index: usize, servers: usize) -> ServerBuilder {
-        ServerBuilder {
-            index,
-            terms: Terms { servers, workers: 0, max_request_bytes: 1 << 30, restored: None },
-            settings: Settings::from_env(),
-            max_rows: 100_000_000,
-            rules: Rules::default(),
-            checkpoints: None,
-            restore: None,
-            makes: PhantomData,
-        }
+        let (setup, settings) = (Setup::new(index, servers), Settings::from_env());
+        ServerBuilder { setup, settings, restore: None, makes: PhantomData }
     }
 
-    /// Waits until every worker has completed.
+    /// Waits until every worker has completed. With several groups, it waits for theirs too, and
+    /// for all their changes.
     ///
     /// # Errors
     /// Once all the workers that have not completed are disconnected: at once with the cause, if a
@@ -73,52 +122,90 @@ impl Server {
     /// # Cancel safety
     /// Dropping the future changes nothing.
     pub async fn finished(&self) -> Result<()> {
-        let host = self.host.clone();
-        self.node.endpoint().run(async move { host.finished().await }).await
+        let mut task = JoinSet::new();
+        task.spawn_on(self.host.clone().finished(), &self.host.site.runtime);
+        task.join_next().await.expect("it has a task").map_err(io::Error::other)?
     }
 
     /// Which worker is slowest to push to `table`, which the report calls a rank. It is `None` if
     /// this server holds no part of the table. Of a quorum table, only the server that runs the
     /// rounds has anything to report.
     pub fn stragglers(&self, table: &str) -> Option<Report> {
-        self.host.with(|state, now| Some(state.tables.get(table)?.steps.stragglers(now)))
+        let slot = self.host.catalog().get(table)?;
+        Some(blocking::wait(slot.table.lock()).steps.stragglers(self.host.site.clock.now()))
     }
 }
 
 impl<S> ServerBuilder<S> {
     /// How many workers the job has, from 1 to 65,536. They are numbered from 0. This must be set.
     pub fn workers(mut self, workers: usize) -> Self {
-        self.terms.workers = workers;
+        self.setup.terms.workers = workers;
         self
     }
 
     /// Registers an update rule, for [`Update::custom`](super::Update::custom).
     pub fn rule(mut self, name: &str, rule: impl Rule) -> Self {
-        self.rules.register(name, rule);
+        self.setup.rules.register(name, rule);
         self
     }
 
     /// The folder for checkpoints, which all of the job's servers must share.
-    pub fn checkpoints(self, folder: impl Into<PathBuf>) -> Self {
-        Self { checkpoints: Some(folder.into()), ..self }
+    pub fn checkpoints(mut self, folder: impl Into<PathBuf>) -> Self {
+        self.setup.checkpoints = Some(folder.into());
+        self
     }
 
     /// Starts from the checkpoint `name`, which any number of servers may have written.
     pub fn restore(self, name: &str) -> Self {
-        Self { restore: Some(name.to_owned()), ..self }
+        Self { restore: Some(Restore { name: name.to_owned(), must_exist: true }), ..self }
+    }
+
+    /// Like [`restore`](Self::restore), but starts empty if nothing was saved under `name`, so that
+    /// one command serves for a first start and for a restart.
+    pub fn restore_if_saved(self, name: &str) -> Self {
+        Self { restore: Some(Restore { name: name.to_owned(), must_exist: false }), ..self }
+    }
+
+    /// How long the job waits for another process to take the place of a worker or a server that
+    /// is gone. By default it does not wait. All servers must have the same.
+    pub fn replacement_timeout(mut self, timeout: Duration) -> Self {
+        self.setup.terms.replacement_timeout = timeout.min(FOREVER);
+        self
+    }
+
+    /// How many threads answer requests, and share a long step. The default is one for each core,
+    /// up to 8. Results do not depend on it.
+    pub fn threads(mut self, threads: usize) -> Self {
+        self.setup.threads = threads;
+        self
+    }
+
+    /// Puts this server in group `group` of `groups`, of which there may be up to 64. Each has the
+    /// same number of servers, holds the whole model, and has [`workers`](Self::workers) of its own.
+    pub fn group(mut self, group: usize, groups: usize) -> Self {
+        self.setup.terms.groups = Groups { own: group, count: groups, ..self.setup.terms.groups };
+        self
+    }
+
+    /// After how many of a table's steps this group sends its changes to the others. The default
+    /// is 1.
+    pub fn exchange_every(mut self, steps: u64) -> Self {
+        self.setup.terms.groups.exchange_every = steps;
+        self
     }
 
     /// The most bytes of ids and values in a request or a reply, and so in a dense table's slice.
     /// The default is 1 GiB.
     pub fn max_request_bytes(mut self, bytes: usize) -> Self {
-        self.terms.max_request_bytes = bytes.min(u32::MAX as usize);
+        self.setup.terms.max_request_bytes = bytes.min(u32::MAX as usize);
         self
     }
 
     /// The most rows of one table on this server. The default is 100 million. Like the limit on
     /// requests, it is cut down to `u32::MAX`.
-    pub fn max_rows(self, max_rows: usize) -> Self {
-        Self { max_rows, ..self }
+    pub fn max_rows(mut self, max_rows: usize) -> Self {
+        self.setup.max_rows = max_rows;
+        self
     }
 
     /// Keeps jobs apart in one store.
@@ -156,7 +243,7 @@ impl<S> ServerBuilder<S> {
         self.set(|settings| settings.connect_timeout = timeout.min(FOREVER))
     }
 
-    /// The silence after which a worker counts as frozen.
+    /// The silence after which a worker or a reader and this server take each other for frozen.
     pub fn liveness_timeout(self, timeout: Duration) -> Self {
         self.set(|settings| settings.liveness_timeout = timeout.min(FOREVER))
     }
@@ -169,17 +256,8 @@ impl<S> ServerBuilder<S> {
     }
 
     fn making<T>(self) -> ServerBuilder<T> {
-        let Self { index, terms, settings, max_rows, rules, checkpoints, restore, .. } = self;
-        ServerBuilder {
-            index,
-            terms,
-            settings,
-            max_rows,
-            rules,
-            checkpoints,
-            restore,
-            makes: PhantomData,
-        }
+        let Self { setup, settings, restore, .. } = self;
+        ServerBuilder { setup, settings, restore, makes: PhantomData }
     }
 }
 
@@ -208,42 +286,55 @@ impl ServerBuilder<Server> {
     /// # Cancel safety
     /// Dropping the future stops the server.
     pub async fn start(self, store: impl IntoStore) -> Result<Server> {
-        let index = self.index;
+        let index = self.setup.index;
         let started = self.try_start(store).await;
         started.map_err(|error| error.during(format_args!("server {index} cannot start")))
     }
 
     async fn try_start(self, store: impl IntoStore) -> Result<Server> {
-        let Self { index, terms, settings, max_rows, rules, checkpoints, restore, .. } = self;
-        let (settings, Terms { servers, workers, .. }) = (settings?, &terms);
-        if index >= *servers || *servers > MAX_SERVERS || !(1..=MAX_WORKERS).contains(workers) {
-            let text = format!(
-                "it must be one of 1 to {MAX_SERVERS} servers, counted from 0, with 1 to \
-                 {MAX_WORKERS} `workers`, but the job has {servers} servers and {workers} workers"
-            );
-            return Err(Error::new(ErrorKind::Setting, text));
-        }
-        if settings.liveness_timeout.is_zero() {
-            return Err(Error::new(ErrorKind::Setting, "the liveness timeout must be above zero"));
-        }
-        let store = store.into_store(settings.secret())?;
-        let node = Runtime::start(&settings, true)?;
-        let endpoint = node.endpoint().clone();
+        let Self { setup, settings, restore, .. } = self;
+        let settings = settings?;
+        setup.check(&settings)?;
+        let (store, background) =
+            (store.into_store(settings.secret())?, Runtime::start(&settings, true)?);
+        let (endpoint, threads) =
+            (background.endpoint().clone(), RequestThreads::start(setup.threads)?);
+        let (clock, session) = (AwakeClock::start(endpoint.runtime()), runtime::random()?);
+        let caller = |group| Caller {
+            worker: GUEST,
+            group,
+            session: u64::from_le_bytes(session),
+            settings: settings.clone(),
+            store: store.clone(),
+            endpoint: endpoint.clone(),
+            clock: clock.clone(),
+        };
+        let Groups { own, count, .. } = setup.terms.groups;
+        let peers = Peers::new((0..count).filter(|group| *group != own).map(caller));
+        let host = Arc::new(Host::new(setup, settings, clock, threads.handle().clone(), peers));
         let start = async move {
-            let mut state = State::new(index, terms, max_rows, rules);
-            if let Some(name) = restore {
-                let folder = Folder::new(checkpoints.as_deref(), &name)?;
-                state = on_disk(move || state.restore(&folder, &name).map(|()| state)).await?;
+            let site = &host.site;
+            if let Some(Restore { name, must_exist }) = restore {
+                let folder = site.folder(&name)?;
+                if must_exist || on_disk(move || folder.is_saved()).await? {
+                    host.restore(&name).await?;
+                }
             }
-            let visitors = endpoint.tcp.open(wire::door(endpoint.contact()));
-            let clock = AwakeClock::start(endpoint.runtime());
-            let announce = |deadline| announce(&endpoint, &*store, &settings, index, deadline);
-            clock.by(clock.now() + settings.connect_timeout, announce).await?;
-            let host = Arc::new(Host::new(state, clock, settings, checkpoints));
-            tokio::spawn(host.clone().accept(visitors));
+            *site.peers.restored.lock() = host.status().restored.map(|restored| restored.file);
+            let incoming = endpoint.tcp.open(wire::service(endpoint.contact()));
+            let announce = |deadline| announce(&endpoint, &*store, site, deadline);
+            site.clock.by(site.clock.now() + site.settings.connect_timeout, announce).await?;
+            tokio::spawn(host.clone().accept(incoming));
+            if count > 1 {
+                site.runtime.spawn(peers::part(host.clone()));
+            }
             Ok(host)
         };
-        Ok(Server { host: node.endpoint().run(start).await?, node })
+        Ok(Server {
+            host: background.endpoint().run(start).await?,
+            _runtime: background,
+            _threads: threads,
+        })
     }
 }
 
@@ -252,13 +343,12 @@ impl ServerBuilder<Server> {
 async fn announce(
     endpoint: &Endpoint,
     store: &dyn Store,
-    settings: &Settings,
-    index: usize,
+    site: &Site,
     deadline: Instant,
 ) -> Result<()> {
     const MOMENT: Duration = Duration::from_secs(1);
 
-    let key = Record::key(&settings.job, index);
+    let key = Record::key(&site.settings.job, site.terms.groups.own, site.index);
     let earlier = retry(deadline, || store.get(&key)).await?;
     let earlier = earlier.and_then(|bytes| Record::decode(&bytes));
     // It is this server's own if an attempt got through and its answer did not.
@@ -266,12 +356,12 @@ async fn announce(
         // A server that was just dropped takes a moment to stop.
         let since = Instant::now();
         while endpoint
-            .dial(&contact, wire::door(&contact), 0, Instant::now() + MOMENT)
+            .dial(&contact, wire::service(&contact), 0, Instant::now() + MOMENT)
             .await
             .is_ok()
         {
             if since.elapsed() > 2 * MOMENT {
-                let job = &settings.job;
+                let job = &site.settings.job;
                 let text = format!("job {job:?} has that server already; set ALLHANDS_JOB");
                 return Err(Error::new(ErrorKind::Connect, text));
             }
@@ -284,13 +374,12 @@ async fn announce(
 
 impl fmt::Debug for Server {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let index = self.host.with(|state, _| state.index);
-        out.debug_struct("Server").field("index", &index).finish_non_exhaustive()
+        out.debug_struct("Server").field("index", &self.host.site.index).finish_non_exhaustive()
     }
 }
 
 impl<S> fmt::Debug for ServerBuilder<S> {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        out.debug_struct("ServerBuilder").field("index", &self.index).finish_non_exhaustive()
+        out.debug_struct("ServerBuilder").field("index", &self.setup.index).finish_non_exhaustive()
     }
 }

@@ -3,7 +3,7 @@
 //!
 //! A quorum table's round runs on its home alone. A worker first leaves its push with every slice,
 //! and only then arrives in the round. The round's [`StepResult`] reaches the other slices with the
-//! next request of any worker, so servers never talk to each other. Nobody can arrive in a round
+//! next request of any worker, so they never talk to each other. Nobody can arrive in a round
 //! before every slice has heard the result of the one before, so only the latest is ever needed.
 
 #[cfg(test)]
@@ -24,13 +24,14 @@ use crate::round::{Answer, Event, Round};
 use crate::stragglers::Report;
 use crate::{Error, ErrorKind, Result};
 
-/// Handles of one worker to one table whose last push is remembered, to recognise a retry.
-const REMEMBERED_HANDLES: usize = 64;
+/// Handles of one worker to one table whose last push is remembered, to recognise a retry. A
+/// handle's edits count as those of another.
+const REMEMBERED_HANDLES: usize = 128;
 /// Different pushes that one worker may leave for one round, of which at most one is counted.
 const ATTEMPTS_IN_A_ROUND: usize = 4;
 
 /// Stays the same when a push is retried.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub(super) struct PushId {
     pub handle: u64,
     pub number: u64,
@@ -121,7 +122,7 @@ impl<P> Sequencer<P> {
         self.timings.report(now)
     }
 
-    /// The pushes of the oldest step not yet applied, in worker order.
+    /// The pushes of the oldest step not yet applied, in worker order. A round of too few has none.
     pub fn next_due(&mut self) -> Option<Vec<P>> {
         self.due.pop_front()
     }
@@ -138,7 +139,7 @@ impl<P> Sequencer<P> {
         self.failure.get_or_insert(error);
     }
 
-    fn check(&self) -> Result<()> {
+    pub fn check(&self) -> Result<()> {
         self.failure.clone().map_or(Ok(()), Err)
     }
 
@@ -148,7 +149,7 @@ impl<P> Sequencer<P> {
             return Ok(true);
         }
         self.check()?;
-        if attendance.active().next().is_none() && self.deadline().is_none() {
+        if attendance.all_completed() && self.deadline().is_none() {
             let now = self.version;
             return Err(invalid(format!("all workers have completed, at version {now}")));
         }
@@ -162,8 +163,30 @@ impl<P> Sequencer<P> {
     }
 
     fn held_of(&self, worker: usize) -> usize {
+        self.held_from(worker).count()
+    }
+
+    /// A worker's pushes for the present step.
+    pub fn held_from(&self, worker: usize) -> impl Iterator<Item = PushId> {
         let from_worker = self.held.range((worker, PushId { handle: 0, number: 0 })..);
-        from_worker.take_while(|(key, _)| key.0 == worker).count()
+        from_worker.take_while(move |(key, _)| key.0 == worker).map(|(key, _)| key.1)
+    }
+
+    /// The last that was taken through each of a worker's handles.
+    pub fn taken_from(&self, worker: usize) -> impl Iterator<Item = PushId> {
+        self.taken.get(&worker).into_iter().flatten().copied()
+    }
+
+    pub fn has_taken(&self, worker: usize, id: PushId) -> bool {
+        self.taken_from(worker).any(|last| last.handle == id.handle && last.number >= id.number)
+    }
+
+    /// Lets a repeat of a push or an edit be recognised.
+    pub fn remember(&mut self, worker: usize, id: PushId) {
+        let taken = self.taken.entry(worker).or_default();
+        taken.retain(|last| last.handle != id.handle);
+        taken.push_front(id);
+        taken.truncate(REMEMBERED_HANDLES);
     }
 
     /// Judges a push, and changes nothing.
@@ -173,8 +196,7 @@ impl<P> Sequencer<P> {
         attendance: &Attendance,
     ) -> Result<Admission> {
         self.check()?;
-        let mut taken = self.taken.get(&worker).into_iter().flatten();
-        if taken.any(|last| last.handle == id.handle && last.number >= id.number) {
+        if self.has_taken(worker, id) {
             return Ok(Admission::Answer(Outcome::Counted));
         }
         if attendance.has_completed(worker) {
@@ -204,10 +226,7 @@ impl<P> Sequencer<P> {
 
     /// Takes a push that was just admitted.
     pub fn take(&mut self, now: Duration, Submission { worker, id, .. }: Submission, push: P) {
-        let taken = self.taken.entry(worker).or_default();
-        taken.retain(|last| last.handle != id.handle);
-        taken.push_front(id);
-        taken.truncate(REMEMBERED_HANDLES);
+        self.remember(worker, id);
         match self.mode {
             Mode::Asynchronous { .. } => {
                 self.timings.pushed_freely(now, worker);
@@ -300,7 +319,7 @@ impl<P> Sequencer<P> {
             self.fail(Error::new(ErrorKind::Corrupt, text));
             return self.check();
         };
-        self.due.extend((!pushes.is_empty()).then_some(pushes));
+        self.due.push_back(pushes);
         self.latest = Some(Arc::new(result));
         self.version += 1;
         Ok(())

@@ -5,11 +5,16 @@ use std::collections::BTreeMap;
 use futures_util::future::{join_all, try_join_all};
 
 use super::Worker;
-use super::client::{Arrays, Client, Socket};
+use super::cluster::Cluster;
 use crate::parameter_server::checkpoint::check_name;
 use crate::parameter_server::checkpoint::manifest::SavedTable;
-use crate::parameter_server::wire::{self, Query, Reply, Standing};
+use crate::parameter_server::client::Arrays;
+use crate::parameter_server::placement;
+use crate::parameter_server::wire::{self, Query, Reply, Socket, Standing};
 use crate::{ErrorKind, Result, runtime};
+
+/// If steps outrun this many attempts to cut at the newest version, a later one is aimed at.
+const MISSES_BEFORE_LEADING: u32 = 3;
 
 /// What a checkpoint holds.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -26,8 +31,8 @@ impl Worker {
     /// Saves every table as the checkpoint `name`, in the servers' checkpoint folder, in place of
     /// any earlier one of that name. Other workers can go on meanwhile.
     ///
-    /// A synchronous or quorum table is cut at one version. To choose which, pull that version,
-    /// and save before this worker pushes again.
+    /// A synchronous or quorum table is cut at one version, which may not be that of other tables.
+    /// To choose it, pull that version, and save before this worker pushes again.
     ///
     /// # Errors
     /// [`Argument`](crate::ErrorKind::Argument) unless the name is 1 to 128 letters, digits, `-`,
@@ -37,38 +42,81 @@ impl Worker {
     /// # Cancel safety
     /// However this ends, `name` is wholly the earlier checkpoint or wholly the new one.
     pub async fn checkpoint(&self, name: &str) -> Result<Checkpoint> {
-        let saved = self.save(name.to_owned()).await;
-        saved.map_err(|error| error.during(format_args!("checkpoint {name:?} failed")))
+        self.save(name, false).await
     }
 
-    async fn save(&self, name: String) -> Result<Checkpoint> {
-        check_name(&name)?;
-        let (clients, attempt) = (self.clients().await?, u64::from_le_bytes(runtime::random()?));
-        let sweep = async |only| {
-            clients[0].call(&Query::Sweep { name: name.clone(), only }, Arrays::default()).await
+    /// Like [`checkpoint`](Self::checkpoint), but cuts all synchronous and quorum tables at the
+    /// same version, so that a loop which steps them in turn can go on from it. Training need not
+    /// pause: each table is cut as it gets there.
+    ///
+    /// # Errors
+    /// Those of [`checkpoint`](Self::checkpoint), and [`Timeout`](crate::ErrorKind::Timeout)
+    /// naming a table that stays behind the others.
+    ///
+    /// # Cancel safety
+    /// As for [`checkpoint`](Self::checkpoint).
+    pub async fn checkpoint_aligned(&self, name: &str) -> Result<Checkpoint> {
+        self.save(name, true).await
+    }
+
+    async fn save(&self, name: &str, is_aligned: bool) -> Result<Checkpoint> {
+        let save = async {
+            check_name(name)?;
+            let (cluster, attempt) =
+                (self.cluster().await?, u64::from_le_bytes(runtime::random()?));
+            let save = Save { worker: self, cluster: &cluster, name, attempt, is_aligned };
+            self.explained(&cluster, save.run().await).await
         };
+        save.await.map_err(|error| error.during(format_args!("checkpoint {name:?} failed")))
+    }
+}
+
+struct Save<'a> {
+    worker: &'a Worker,
+    cluster: &'a Cluster,
+    name: &'a str,
+    attempt: u64,
+    is_aligned: bool,
+}
+
+impl Save<'_> {
+    async fn run(&self) -> Result<Checkpoint> {
         // What killed attempts have left may be all that keeps the disk full.
-        sweep(None).await?;
-        let saved = self.attempt(clients, name.clone(), attempt).await;
+        self.sweep(None).await?;
+        let saved = self.write().await;
         // A silent server is not waited for twice. The next save removes what stays.
-        if saved.as_ref().is_err_and(|error| error.kind() != ErrorKind::Timeout) {
-            let _ = sweep(Some(attempt)).await;
+        if saved
+            .as_ref()
+            .is_err_and(|it| !matches!(it.kind(), ErrorKind::Timeout | ErrorKind::Frozen))
+        {
+            let _ = self.sweep(Some(self.attempt)).await;
         }
         saved
     }
 
-    async fn attempt(&self, clients: &[Client], name: String, attempt: u64) -> Result<Checkpoint> {
-        let mut streams = try_join_all(clients.iter().map(Client::open)).await?;
-        self.pin(clients, &mut streams).await?;
+    async fn sweep(&self, only: Option<u64>) -> Result<Reply> {
+        let sweep = Query::Sweep { name: self.name.to_owned(), only };
+        self.cluster.call(0, &sweep, Arrays::default()).await
+    }
+
+    async fn write(&self) -> Result<Checkpoint> {
+        let (clients, name, attempt) = (&self.cluster.clients, self.name.to_owned(), self.attempt);
+        let mut streams = try_join_all(Vec::from_iter(clients.iter().map(|it| it.open()))).await?;
+        self.pin(&mut streams).await?;
 
         let mut tables = BTreeMap::<String, SavedTable>::new();
         let write = Query::Write { name: name.clone(), attempt };
         // All are heard out even if one fails, so that none is still writing during the sweep.
-        for reply in join_all(ask_all(clients, &mut streams, &write)).await {
+        for (server, reply) in
+            join_all(self.ask_all(&mut streams, &write)).await.into_iter().enumerate()
+        {
             let Reply::Written(parts) = reply? else { return Err(wire::unexpected_reply()) };
             for mut part in parts {
                 let slices = std::mem::take(&mut part.slices);
-                let table = tables.entry(part.spec.name.clone()).or_insert(part);
+                let table = tables.entry(part.spec.name.clone()).or_insert_with(|| part.clone());
+                if placement::home(&part.spec.name, clients.len()) == server {
+                    table.schedule = part.schedule;
+                }
                 table.slices.extend(slices);
                 table.slices.sort_by_key(|slice| slice.start);
             }
@@ -78,39 +126,74 @@ impl Worker {
 
         let versions = tables.iter().map(|(name, table)| (name.clone(), table.version())).collect();
         let commit = Query::Commit { name, attempt, tables: tables.into_values().collect() };
-        clients[0].call_on(&mut streams[0], &commit).await?;
+        clients[0].call_on(&mut streams[0], self.cluster.stamp, &commit).await?;
         Ok(Checkpoint(versions))
     }
 
-    /// Has the servers take snapshots until they agree on the version of each table that must.
-    /// A snapshot copies nothing, so this is quick even while steps go on.
-    async fn pin(&self, clients: &[Client], streams: &mut [Socket]) -> Result<()> {
-        let (began, mut floors) = (self.caller().clock.now(), Vec::new());
-        loop {
-            let (mut newest, mut agreed) = (BTreeMap::<String, Standing>::new(), true);
-            for reply in try_join_all(ask_all(clients, streams, &Query::Pin(floors))).await? {
-                let Reply::Pinned(standings) = reply else { return Err(wire::unexpected_reply()) };
-                for standing in standings {
-                    let best = newest.entry(standing.table.clone()).or_insert(standing.clone());
-                    agreed &= best.version == standing.version;
-                    if standing.version > best.version {
-                        *best = standing;
+    /// Has the servers take snapshots until they agree on each version that they must. Slices that
+    /// are behind are told to take theirs as they reach the newest. A snapshot copies nothing.
+    async fn pin(&self, streams: &mut [Socket]) -> Result<()> {
+        let (began, mut targets) = (self.worker.caller().clock.now(), Vec::new());
+        let (mut misses, mut lead) = (0_u32, 0);
+        'again: loop {
+            let request = Query::Pin(targets.clone());
+            let mut standings = Vec::new();
+            for reply in join_all(self.ask_all(streams, &request)).await {
+                match reply {
+                    Ok(Reply::Pinned(more)) => standings.extend(more),
+                    Ok(_) => return Err(wire::unexpected_reply()),
+                    // The workers have completed short of the lead.
+                    Err(error) if lead > 0 && error.kind() == ErrorKind::Argument => {
+                        (misses, lead, targets) = (0, 0, Vec::new());
+                        continue 'again;
                     }
+                    Err(error) => return Err(error),
                 }
             }
-            if agreed {
-                return Ok(());
-            }
-            self.check_patience(began)?;
-            floors = newest.into_values().collect();
+            let newest = self.newest(&standings);
+            let is_behind = |it: &&Standing| !it.is_cut || it.version < newest[&it.table].version;
+            let Some(behind) = standings.iter().find(is_behind) else { return Ok(()) };
+            self.worker.check_patience(began, || {
+                let (Standing { table, version, .. }, wanted) =
+                    (behind, newest[&behind.table].version);
+                format!("table {table:?} has only got to version {version}, and not to {wanted}")
+            })?;
+            let was_passed =
+                |it: &Standing| newest.get(&it.table).is_some_and(|new| new.version > it.version);
+            misses = if targets.iter().any(was_passed) { misses + 1 } else { 0 };
+            lead = misses.checked_sub(MISSES_BEFORE_LEADING).map_or(0, |more| 1 << more.min(32));
+            targets = newest
+                .into_values()
+                .map(|it| Standing { version: it.version + lead, ..it })
+                .collect();
         }
     }
-}
 
-fn ask_all(
-    clients: &[Client],
-    streams: &mut [Socket],
-    request: &Query,
-) -> Vec<impl Future<Output = Result<Reply>>> {
-    clients.iter().zip(streams).map(|(client, stream)| client.call_on(stream, request)).collect()
+    /// For each table, the latest news and the version to cut it at.
+    fn newest(&self, standings: &[Standing]) -> BTreeMap<String, Standing> {
+        let mut newest = BTreeMap::<String, Standing>::new();
+        for standing in standings {
+            if newest.get(&standing.table).is_none_or(|best| best.version < standing.version) {
+                newest.insert(standing.table.clone(), standing.clone());
+            }
+        }
+        if let Some(version) =
+            standings.iter().map(|it| it.version).max().filter(|_| self.is_aligned)
+        {
+            newest.values_mut().for_each(|standing| standing.version = version);
+        }
+        newest
+    }
+
+    fn ask_all(
+        &self,
+        streams: &mut [Socket],
+        request: &Query,
+    ) -> Vec<impl Future<Output = Result<Reply>>> {
+        let (clients, stamp) = (self.cluster.clients.iter(), self.cluster.stamp);
+        clients
+            .zip(streams)
+            .map(|(client, stream)| client.call_on(stream, stamp, request))
+            .collect()
+    }
 }

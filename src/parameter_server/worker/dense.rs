@@ -1,9 +1,9 @@
 //! A worker's handle to a dense table.
 
-use super::handle::Handle;
+use super::handle::{Gradient, Handle};
 use super::share::{self, DenseShare};
 use crate::Result;
-use crate::parameter_server::Receipt;
+use crate::parameter_server::{Receipt, Update};
 
 /// A vector of `f32`, cut into slices across the servers.
 ///
@@ -18,6 +18,7 @@ impl DenseTable {
     }
 
     /// The version that it had when this worker declared it: where to go on from after a restore.
+    /// It is one more if the process that this one replaces had pushed for that step already.
     pub fn declared_at(&self) -> u64 {
         self.0.declared_at
     }
@@ -51,7 +52,7 @@ impl DenseTable {
     /// # Cancel safety
     /// `output` is left unspecified, and nothing else changes.
     pub async fn pull(&self, at_least: u64, output: &mut [f32]) -> Result<u64> {
-        self.0.table.pull(at_least, &[], output).await
+        self.0.table.pull(at_least, &[], true, output).await
     }
 
     /// Pushes, waits for that step to end, and pulls. The pull needs no trip of its own, except for a
@@ -70,6 +71,29 @@ impl DenseTable {
         output: &mut [f32],
     ) -> Result<Receipt> {
         self.0.push(version, &[], gradient, weight, Some(output)).await
+    }
+
+    /// The same as a [`push`](Self::push), to be sent by
+    /// [`Worker::push_together`](super::Worker::push_together).
+    pub fn gradient<'a>(&'a mut self, gradient: &'a [f32], weight: f32) -> Gradient<'a> {
+        Gradient { handle: &mut self.0, ids: &[], values: gradient, weight }
+    }
+
+    /// Gives the table's rule other settings for the step from `version` and all later ones, on
+    /// every server. The optimiser's state stays. It is enough for one worker to call this, before
+    /// it pushes for that step, but all may.
+    ///
+    /// A slice of an asynchronous table that is past `version` changes at once.
+    ///
+    /// # Errors
+    /// [`Argument`](crate::ErrorKind::Argument) for another rule, for settings that the rule
+    /// refuses, or if it is too late to give that step other settings than it has.
+    ///
+    /// # Cancel safety
+    /// Some slices may have the change. Repeat it: until then, a synchronous table whose slices
+    /// differ refuses this worker's pushes from `version` on.
+    pub async fn change_update(&mut self, version: u64, update: Update) -> Result<()> {
+        self.0.change_update(version, update).await
     }
 
     /// Gives one share to each of `threads` threads, which then push and pull as one.

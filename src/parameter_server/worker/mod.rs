@@ -1,29 +1,35 @@
 //! The worker: it finds the servers, declares tables, and says when it is done.
 
 mod checkpoint;
-mod client;
+mod cluster;
+mod delivery;
 mod dense;
 mod handle;
+mod reader;
+mod remote;
 mod share;
 mod sparse;
 
 use std::fmt;
 use std::marker::PhantomData;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use futures_util::future::try_join_all;
-use tokio::sync::OnceCell;
+use futures_util::future::join_all;
 
 pub use self::checkpoint::Checkpoint;
-use self::client::{Arrays, Caller, Client};
+use self::cluster::{Cluster, Finder};
 pub use self::dense::DenseTable;
+pub use self::handle::Gradient;
 use self::handle::Handle;
+pub use self::reader::Reader;
 pub use self::share::{DenseShare, SparseShare};
-pub use self::sparse::{Prefetch, SparseTable};
+pub use self::sparse::{Page, Prefetch, SparseTable};
+use super::client::{Arrays, Caller};
 use super::clock::AwakeClock;
 use super::declaration::{Initial, Shape, Spec};
-use super::wire::Query;
+use super::wire::{GUEST, Query};
 use super::{Declaration, blocking};
 use crate::runtime::{self, Runtime};
 use crate::types::settings::{FOREVER, Secret, Settings};
@@ -37,18 +43,19 @@ use crate::{Error, ErrorKind, IntoStore, Result};
 pub struct Worker(Arc<Inner>);
 
 struct Inner {
-    caller: Arc<Caller>,
-    clients: OnceCell<Vec<Client>>,
-    _node: Runtime,
+    finder: Arc<Finder>,
+    _runtime: Runtime,
 }
 
 /// Sets up a [`Worker`]. Defaults come from the `ALLHANDS_*` settings of the same names.
 ///
-/// `W` is the kind of worker that it makes: [`Worker`] or [`blocking::Worker`].
+/// `W` is what it makes: a [`Worker`], a [`Reader`], or the [`blocking`] twin of either.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct WorkerBuilder<W = Worker> {
-    id: usize,
+    /// A reader has none.
+    id: Option<usize>,
+    group: usize,
     settings: Result<Settings>,
     makes: PhantomData<fn() -> W>,
 }
@@ -67,6 +74,12 @@ impl<W> WorkerBuilder<W> {
     /// Keeps jobs apart in one store.
     pub fn job(self, job: impl Into<String>) -> Self {
         self.with(|settings| Settings { job: job.into(), ..settings })
+    }
+
+    /// The [group](super::ServerBuilder::group) of servers to use. The default is 0. Each group
+    /// numbers its own workers from 0.
+    pub fn group(self, group: usize) -> Self {
+        Self { group, ..self }
     }
 
     /// The servers' secret.
@@ -88,24 +101,35 @@ impl<W> WorkerBuilder<W> {
         Self { settings: self.settings.map(change), ..self }
     }
 
+    fn making<T>(self) -> WorkerBuilder<T> {
+        WorkerBuilder {
+            id: self.id,
+            group: self.group,
+            settings: self.settings,
+            makes: PhantomData,
+        }
+    }
+
     fn make(self, store: impl IntoStore) -> Result<Worker> {
-        let (worker, settings) = (self.id, self.settings?);
-        if u32::try_from(worker).is_err() {
+        let (worker, settings) = (self.id.unwrap_or(GUEST), self.settings?);
+        if self.id.is_some_and(|id| id >= GUEST) {
             return Err(Error::new(ErrorKind::Setting, format!("there is no worker {worker}")));
         }
-        let (store, node) =
+        let (store, background) =
             (store.into_store(settings.secret())?, Runtime::start(&settings, false)?);
-        let (session, endpoint) = (u64::from_le_bytes(runtime::random()?), node.endpoint().clone());
+        let (session, endpoint) =
+            (u64::from_le_bytes(runtime::random()?), background.endpoint().clone());
         let clock = AwakeClock::start(endpoint.runtime());
-        let caller = Arc::new(Caller { worker, session, settings, store, endpoint, clock });
-        Ok(Worker(Arc::new(Inner { caller, clients: OnceCell::new(), _node: node })))
+        let caller =
+            Caller { worker, group: self.group, session, settings, store, endpoint, clock };
+        Ok(Worker(Arc::new(Inner { finder: Arc::new(Finder::new(caller)), _runtime: background })))
     }
 }
 
 impl WorkerBuilder<Worker> {
     /// The same settings, for a [`blocking::Worker`].
     pub fn blocking(self) -> WorkerBuilder<blocking::Worker> {
-        WorkerBuilder { id: self.id, settings: self.settings, makes: PhantomData }
+        self.making()
     }
 
     /// Makes the worker. It looks for the servers in `store` when it first needs them.
@@ -128,16 +152,17 @@ impl WorkerBuilder<blocking::Worker> {
 impl Worker {
     /// Begins to set up the worker numbered `id`, from 0.
     pub fn builder(id: usize) -> WorkerBuilder {
-        WorkerBuilder { id, settings: Settings::from_env(), makes: PhantomData }
+        WorkerBuilder { id: Some(id), group: 0, settings: Settings::from_env(), makes: PhantomData }
     }
 
     /// This worker's number.
     pub fn id(&self) -> usize {
-        self.0.caller.worker
+        self.caller().worker
     }
 
     /// Declares a dense table of `length` values. If the name is taken, or was restored from a
-    /// checkpoint, this gives that table, whose rule, mode and values stand.
+    /// checkpoint, this gives that table, whose rule, mode and values stand. If the rule or the
+    /// mode is not the one given here, a warning is logged.
     ///
     /// # Errors
     /// [`Argument`](ErrorKind::Argument) if the name is taken by a table of another shape, the
@@ -174,7 +199,8 @@ impl Worker {
     }
 
     /// Takes this worker out of those that steps wait for, for good. Its pushes so far still
-    /// count, and it may go on pulling until the servers finish.
+    /// count, and it may go on pulling until the servers finish. With several groups of servers,
+    /// the last of a group's workers waits here until the others have all the group's changes.
     ///
     /// # Errors
     /// If a server cannot be told.
@@ -182,35 +208,48 @@ impl Worker {
     /// # Cancel safety
     /// Some servers may have been told. It is safe to repeat.
     pub async fn complete(&self) -> Result<()> {
-        let clients = self.clients().await?.iter();
-        let told = clients.map(|client| client.call(&Query::Complete, Arrays::default()));
+        self.try_complete().await.map_err(|error| error.during("complete failed"))
+    }
+
+    async fn try_complete(&self) -> Result<()> {
+        let cluster = self.cluster().await?;
+        // Only another thread, or a prefetch, may have been told.
+        if cluster.is_unheeded.swap(false, Relaxed) {
+            return Err(cluster.restarted());
+        }
+        let tell = |server| cluster.call(server, &Query::Complete, Arrays::default());
         // One server's failure must not keep the others from finishing.
-        let told: Result<Vec<_>> = futures_util::future::join_all(told).await.into_iter().collect();
-        told.map(drop).map_err(|error| error.during("complete failed"))
+        let told = join_all((0..cluster.clients.len()).map(tell)).await;
+        self.explained(&cluster, told.into_iter().try_for_each(|told| told.map(drop))).await
     }
 
     fn caller(&self) -> &Caller {
-        &self.0.caller
+        &self.0.finder.caller
     }
 
-    async fn clients(&self) -> Result<&[Client]> {
-        let connect = || self.0.caller.endpoint.run(connect(self.0.caller.clone()));
-        Ok(self.0.clients.get_or_try_init(connect).await?)
+    async fn cluster(&self) -> Result<Arc<Cluster>> {
+        self.0.finder.cluster().await
     }
-}
 
-async fn connect(caller: Arc<Caller>) -> Result<Vec<Client>> {
-    let deadline = caller.clock.now() + caller.settings.connect_timeout;
-    let first = caller.clone().connect(0, deadline).await?;
-    let others = (1..first.terms.servers).map(|server| caller.clone().connect(server, deadline));
-    let mut clients = try_join_all(others).await?;
-    if let Some(odd) = clients.iter().find(|client| client.terms != first.terms) {
-        let (a, b) = (&first, odd);
-        let text = format!("{} has {:?}, but {} has {:?}", a.name, a.terms, b.name, b.terms);
-        return Err(Error::new(ErrorKind::Setting, text));
+    async fn explained<T>(&self, cluster: &Cluster, outcome: Result<T>) -> Result<T> {
+        match outcome {
+            // Boxed, the search adds nothing to the size of every call's future.
+            Err(error) => Err(Box::pin(self.0.finder.explain(cluster, error)).await),
+            done => done,
+        }
     }
-    clients.insert(0, first);
-    Ok(clients)
+
+    /// Ends a search for a moment at which slices are at one version, and says `what` was wrong.
+    fn check_patience(&self, began: Duration, what: impl FnOnce() -> String) -> Result<()> {
+        let limit = self.caller().settings.timeout;
+        if self.caller().clock.now() < began + limit {
+            return Ok(());
+        }
+        Err(Error::new(
+            ErrorKind::Timeout,
+            format!("in {limit:.1?} (ALLHANDS_TIMEOUT), {}", what()),
+        ))
+    }
 }
 
 impl fmt::Debug for Worker {

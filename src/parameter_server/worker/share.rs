@@ -10,7 +10,8 @@ use parking_lot::Mutex;
 use tokio::sync::{Notify, oneshot};
 
 use super::Pulled;
-use super::handle::{Handle, Remote};
+use super::handle::Handle;
+use super::remote::Remote;
 use crate::parameter_server::storage::{add, divide};
 use crate::parameter_server::{Combine, Receipt, arrays};
 use crate::types::error::listed;
@@ -224,7 +225,7 @@ impl Sharers {
             Kind::Push { version } => {
                 let (mut values, mut weight) = (std::mem::take(&mut calls[0].values), count as f32);
                 let means = table.spec.combine == Combine::WeightedMean;
-                if table.is_dense() {
+                if table.spec.is_dense() {
                     calls[1..].iter().for_each(|call| add(&mut values, &call.values));
                     divide(&mut values, if means { weight } else { 1.0 });
                 } else {
@@ -240,7 +241,7 @@ impl Sharers {
             }
             Kind::Pull { at_least } => {
                 let pulled = table.fetch(at_least, &ids).await?;
-                if table.is_dense() {
+                if table.spec.is_dense() {
                     return Ok(vec![Answer::Pulled(Arc::new(pulled)); count]);
                 }
                 let (version, mut rest) = (pulled.version, &pulled.values[..]);

@@ -1,0 +1,192 @@
+//! What all of a server's tasks share, and the changes that concern the server as a whole.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use tokio::runtime::Handle;
+use tokio::sync::{Mutex, RwLock, watch};
+
+use super::catalog::Catalog;
+use super::peers::Peers;
+use super::pool::Pool;
+use crate::parameter_server::attendance::Attendance;
+use crate::parameter_server::checkpoint::Folder;
+use crate::parameter_server::clock::AwakeClock;
+use crate::parameter_server::epoch::{self, Epoch, Restored, Status};
+use crate::parameter_server::rule::Rules;
+use crate::parameter_server::threads::on_disk;
+use crate::parameter_server::wire::Terms;
+use crate::types::settings::Settings;
+use crate::{Error, ErrorKind, Result};
+
+/// How a server was set up, as its builder has it.
+#[derive(Clone)]
+pub(in crate::parameter_server) struct Setup {
+    pub index: usize,
+    pub terms: Terms,
+    pub max_rows: usize,
+    pub threads: usize,
+    pub rules: Rules,
+    pub checkpoints: Option<PathBuf>,
+}
+
+/// What a slice needs to know of its server.
+pub(in crate::parameter_server) struct Site {
+    pub(super) index: usize,
+    pub(super) terms: Terms,
+    pub(super) max_rows: usize,
+    pub(super) threads: usize,
+    pub(super) rules: Rules,
+    checkpoints: Option<PathBuf>,
+    pub(super) settings: Settings,
+    pub(super) pool: Pool,
+    pub(super) clock: Arc<AwakeClock>,
+    /// That of the threads that answer requests.
+    pub(super) runtime: Handle,
+    /// A slice works with a copy, so that heartbeats never wait for a step.
+    pub(super) attendance: watch::Sender<Arc<Attendance>>,
+    pub(super) peers: Peers,
+}
+
+pub(super) struct Present {
+    pub epoch: Option<Epoch>,
+    /// That of `epoch`, unless the server is on its way out of it.
+    pub stamp: Option<u64>,
+    pub catalog: Arc<Catalog>,
+}
+
+pub(in crate::parameter_server) struct Host {
+    pub(super) site: Arc<Site>,
+    pub(super) present: watch::Sender<Present>,
+    /// Held while a manifest is replaced, or files are read or removed by what it says.
+    pub(super) turn: Arc<Mutex<()>>,
+    /// Held for reading until a farewell has its reply, so that the server cannot finish first.
+    pub(super) farewells: RwLock<()>,
+}
+
+impl Site {
+    pub(super) fn attendance(&self) -> Arc<Attendance> {
+        self.attendance.borrow().clone()
+    }
+
+    pub(super) fn change_attendance(&self, change: impl FnOnce(&mut Attendance)) {
+        self.attendance.send_modify(|attendance| change(Arc::make_mut(attendance)));
+    }
+
+    pub(super) fn folder(&self, name: &str) -> Result<Folder> {
+        Folder::new(self.checkpoints.as_deref(), name)
+    }
+}
+
+impl Host {
+    pub fn new(
+        setup: Setup,
+        settings: Settings,
+        clock: Arc<AwakeClock>,
+        runtime: Handle,
+        peers: Peers,
+    ) -> Self {
+        let Setup { index, terms, max_rows, threads, rules, checkpoints } = setup;
+        let site = Arc::new(Site {
+            pool: Pool::new(terms.max_request_bytes),
+            attendance: watch::Sender::new(Arc::new(Attendance::new(terms.workers))),
+            index,
+            terms,
+            max_rows,
+            threads,
+            rules,
+            checkpoints,
+            settings,
+            clock,
+            runtime,
+            peers,
+        });
+        let catalog = Arc::new(Catalog::new(site.clone()));
+        let present = watch::Sender::new(Present { epoch: None, stamp: None, catalog });
+        Self { site, present, turn: Arc::default(), farewells: RwLock::new(()) }
+    }
+
+    pub(super) fn catalog(&self) -> Arc<Catalog> {
+        self.present.borrow().catalog.clone()
+    }
+
+    pub(super) fn status(&self) -> Status {
+        let present = self.present.borrow();
+        Status { epoch: present.epoch.clone(), restored: present.catalog.restored.clone() }
+    }
+
+    /// Replaces all tables by those of the checkpoint `name`.
+    pub(super) async fn restore(&self, name: &str) -> Result<()> {
+        let folder = self.site.folder(name)?;
+        let tables = on_disk(move || folder.tables()).await?;
+        if self.status() == (Status { epoch: None, restored: Some(Restored::new(name, &tables)) }) {
+            return Ok(());
+        }
+        // The memory may not hold both the old tables and the new.
+        let empty = Arc::new(Catalog::new(self.site.clone()));
+        let mut old = None;
+        self.present.send_modify(|present| {
+            present.stamp = None;
+            old = Some(std::mem::replace(&mut present.catalog, empty));
+        });
+        drop(old);
+        self.site.change_attendance(Attendance::start_over);
+        let catalog = Arc::new(Catalog::restore(self.site.clone(), name, tables).await?);
+        self.present.send_modify(|present| present.catalog = catalog);
+        Ok(())
+    }
+
+    /// Enters `epoch`, unless it is in that or a later one. It must not be dropped half way.
+    pub(super) async fn join(self: Arc<Self>, epoch: Epoch) -> Result<Status> {
+        let _turn = self.turn.lock().await;
+        if self.present.borrow().stamp == Some(epoch.stamp()) {
+            return Ok(self.status());
+        }
+        match (self.status().epoch, &epoch.rollback) {
+            (None, None) => {}
+            (Some(_), None) => return Err(epoch::outdated()),
+            (Some(own), _) if own.number >= epoch.number => return Err(epoch::outdated()),
+            (_, Some(name)) => {
+                tracing::warn!(checkpoint = name, "a server was restarted, so all go back");
+                self.restore(name).await?;
+            }
+        }
+        self.present.send_modify(|it| (it.stamp, it.epoch) = (Some(epoch.stamp()), Some(epoch)));
+        Ok(self.status())
+    }
+
+    /// Waits until all workers have completed, or none that has not can be expected back.
+    pub(super) async fn finished(self: Arc<Self>) -> Result<()> {
+        let Site { clock, settings, peers, .. } = &*self.site;
+        let (mut changes, mut deadline) = (self.site.attendance.subscribe(), None);
+        let outcome = loop {
+            let attendance = changes.borrow_and_update().clone();
+            if !attendance.is_deserted() {
+                deadline = None;
+                let _ = changes.changed().await;
+                continue;
+            }
+            if let Some(failure) = self.catalog().failure().await {
+                break Err(failure);
+            }
+            if attendance.all_completed() {
+                let parted = peers.parted().await;
+                break self.catalog().failure().await.map_or(parted, Err);
+            }
+            let deadline = *deadline.get_or_insert(clock.now() + settings.timeout);
+            if clock.within(deadline.saturating_sub(clock.now()), changes.changed()).await.is_none()
+            {
+                let missing: Vec<_> = attendance.active().collect();
+                let text = format!(
+                    "{} did not complete, and none of them has been connected for {:.1?} \
+                     (ALLHANDS_TIMEOUT)",
+                    attendance.names(&missing),
+                    settings.timeout
+                );
+                break Err(Error::new(ErrorKind::Timeout, text).blaming(missing));
+            }
+        };
+        drop(self.farewells.write().await);
+        outcome
+    }
+}
