@@ -186,11 +186,11 @@ fn threads(criterion: &mut Criterion) {
             members[1].0.complete().unwrap();
             began.elapsed()
         };
-        group.bench_function(format!("the step on {threads} threads"), |bencher| {
+        group.bench_function(format!("the step, threads = {threads}"), |bencher| {
             bencher.iter_custom(|steps| (0..steps).map(step).sum());
         });
         let ((_server, mut members), mut version) = (start(1), 1);
-        group.bench_function(format!("the push and the step on {threads} threads"), |bencher| {
+        group.bench_function(format!("the push and the step, threads = {threads}"), |bencher| {
             bencher.iter(|| version = members[0].1.push(version, &gradient, 1.0).unwrap().version);
         });
     }

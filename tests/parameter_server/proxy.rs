@@ -13,8 +13,9 @@ use super::*;
 pub struct Proxy {
     /// While this is set, the next reply is lost with its connection.
     pub lose_reply: AtomicBool,
-    /// While this is set, all that is sent after the next reply to a request is swallowed.
+    /// While this is set, the next reply to a request sets `swallows`.
     pub last_reply: AtomicBool,
+    /// While this is set, nothing reaches the server.
     pub swallows: AtomicBool,
     /// The bytes that have reached the server.
     pub bytes_in: AtomicU64,

@@ -1,6 +1,7 @@
 //! Workers and servers that are replaced while the job goes on.
 
 use std::path::Path;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::thread;
 
@@ -80,14 +81,18 @@ fn a_replacement_that_does_not_come_in_time_fails_the_step() {
     );
 }
 
+fn with_second_server_behind_a_proxy() -> (Arc<Proxy>, Job) {
+    let store = MemoryStore::new();
+    let first = patient(server(0, 2, 1)).blocking().start(store.clone()).unwrap();
+    let (proxy, second) = Proxy::before(|| patient(server(1, 2, 1)), &store);
+    (proxy, Job { store, servers: vec![first, second] })
+}
+
 /// Server 1 hears nothing of a worker after one reply: that to its offer.
 #[test]
 fn a_change_that_reached_only_some_servers_is_finished_by_the_replacement() {
     for is_push in [true, false] {
-        let store = MemoryStore::new();
-        let first = patient(server(0, 2, 1)).blocking().start(store.clone()).unwrap();
-        let (proxy, second) = Proxy::before(|| patient(server(1, 2, 1)), &store);
-        let job = Job { store, servers: vec![first, second] };
+        let (proxy, job) = with_second_server_behind_a_proxy();
         let declared = Declaration::new("t", Update::sgd(1.0));
         let doomed = job.open(worker(0).timeout(BRIEF));
         let mut table = doomed.dense(&declared, LONG).unwrap();
@@ -107,6 +112,31 @@ fn a_change_that_reached_only_some_servers_is_finished_by_the_replacement() {
         }
         assert!(values(&table, 1) == [-2.0; LONG]);
     }
+}
+
+#[test]
+fn pushes_that_go_together_and_reached_only_some_tables_are_finished_by_the_replacement() {
+    let (proxy, job) = with_second_server_behind_a_proxy();
+    let (doomed, named) =
+        (job.open(worker(0).timeout(BRIEF)), |it: &str| Declaration::new(it, Update::add()));
+    // A short table is on one server, and only that one has a report of it.
+    let names = [0, 1].map(|server: usize| {
+        let is_there = |name: &String| {
+            doomed.dense(&named(name), 1).unwrap();
+            job.servers[server].stragglers(name).is_some()
+        };
+        (0..).map(|n: u32| n.to_string()).find(is_there).unwrap()
+    });
+    let declare = |worker: &Worker| names.each_ref().map(|it| worker.dense(&named(it), 1).unwrap());
+    let [mut a, mut b] = declare(&doomed);
+    proxy.last_reply.store(true, SeqCst);
+    let both = vec![a.gradient(&[1.0], 1.0), b.gradient(&[2.0], 1.0)];
+    fails(doomed.push_together(0, both), Timeout, "server 1");
+    drop((doomed, a, b));
+    proxy.swallows.store(false, SeqCst);
+
+    let found = declare(&job.worker(0)).map(|table| (table.declared_at(), values(&table, 0)[0]));
+    assert_eq!(found, [(1, 1.0), (1, 2.0)]);
 }
 
 #[test]

@@ -13,7 +13,7 @@ torch = importlib.import_module("torch")
 
 STEPS, ROWS, WIDTH = 20, 6, 2
 DECAY = 0.1
-OTHER = {"betas": (0.8, 0.95), "eps": 1e-3}
+OTHER: dict[str, Any] = {"betas": (0.8, 0.95), "eps": 1e-3}
 
 torch.manual_seed(0)
 first = torch.randn(ROWS, WIDTH) / 2
