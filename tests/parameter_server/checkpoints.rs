@@ -280,3 +280,10 @@ fn changes_of_settings_the_count_of_steps_and_the_ages_of_rows_are_restored() {
     save_expiring(folder.path(), "a");
     (1..=3).for_each(|servers| check_expiring(&restore(folder.path(), "a", servers).unwrap()));
 }
+
+/// Never replace the sample.
+#[test]
+fn the_sample_of_format_2_still_restores() {
+    let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/parameter_server/sample");
+    check_expiring(&restore(&folder, "format-2", 3).unwrap());
+}
