@@ -28,6 +28,8 @@ mod progress;
 mod reduce;
 pub mod round;
 mod runtime;
+#[cfg(test)]
+mod simulation;
 pub mod stragglers;
 pub mod testing;
 mod topology;
@@ -42,7 +44,7 @@ pub use half::{bf16, f16};
 pub use round::{Quorum, Round};
 pub use types::error::{Error, ErrorKind, Result};
 pub use types::settings::{Mesh, Transport};
-pub use types::{Data, Element, Op, Parts};
+pub use types::{Compression, Data, Element, Op, Parts};
 
 #[cfg(doctest)]
 #[doc = include_str!("../README.md")]
@@ -61,6 +63,7 @@ pub mod untyped {
 /// For this project's own tests, benchmarks and command. Nothing here is promised.
 #[doc(hidden)]
 pub mod internal {
+    use crate::types::{Format, Scalar};
     pub use crate::{
         stragglers::recording,
         types::{Algorithm, Tuning},
@@ -74,13 +77,30 @@ pub mod internal {
         };
     }
 
+    /// Compresses a multiple of 128 `values` to int8, 132 bytes for each 128, as an allreduce would.
+    pub fn encode_int8(values: &[f32], bytes: &mut [u8]) {
+        let from = (bytemuck::cast_slice(values), Format::Plain(Scalar::F32));
+        crate::reduce::convert(from, (bytes, Format::Int8), values.len(), 1);
+    }
+
+    /// The other way.
+    pub fn decode_int8(bytes: &[u8], values: &mut [f32]) {
+        let (count, to) = (values.len(), Format::Plain(Scalar::F32));
+        crate::reduce::convert(
+            (bytes, Format::Int8),
+            (bytemuck::cast_slice_mut(values), to),
+            count,
+            0,
+        );
+    }
+
     /// Folds `operand` into `output` with the kernel that an allreduce would use.
     pub fn fold<T: crate::Element + bytemuck::Pod>(
         output: &mut [T],
         operand: &[T],
         op: crate::Op,
     ) -> Option<()> {
-        let kernel = crate::reduce::kernel(crate::reduce::Scalar::of::<T>(), op)?;
+        let kernel = crate::reduce::kernel(Scalar::of::<T>(), op)?;
         let operands = |position| (position == 1).then(|| bytemuck::cast_slice(operand));
         kernel.fold(bytemuck::cast_slice_mut(output), 2, &operands, 2);
         Some(())

@@ -2,8 +2,10 @@
 
 use super::{
     Buffer::*,
-    Flow, Plan, Scheme, Spans, Steps, place, select,
-    shapes::{block, blocks},
+    Flow, Plan, Scheme, Spans, Steps,
+    pipeline::{self, Shape},
+    place, select,
+    shapes::{block, blocks, doublings},
     source,
 };
 use allhands_transports::copy;
@@ -13,7 +15,8 @@ pub(crate) async fn run(steps: &mut Steps<'_>, plan: Plan, spans: Spans<'_>) -> 
     match plan.scheme {
         Scheme::Doubling => doubling(steps, spans).await,
         Scheme::Slots => in_slots(steps, plan.block, spans).await,
-        _ => relayed(steps, plan, spans).await,
+        _ if plan.is_pipeline() => pipeline::run(steps, plan, Shape::Parts(spans), None).await,
+        _ => direct(steps, plan.block, spans).await,
     }
 }
 
@@ -29,7 +32,7 @@ fn own(steps: &Steps<'_>, spans: Spans<'_>) -> Range<usize> {
 async fn doubling(steps: &mut Steps<'_>, spans: Spans<'_>) -> Flow {
     let (me, size) = (steps.topology.all.me, steps.topology.all.size());
     steps.copy(0..spans.of(me).len(), spans.of(me).start);
-    for distance in (0..size.next_power_of_two().ilog2()).map(|power| 1 << power) {
+    for distance in doublings(size) {
         let (to, from, count) =
             ((me + size - distance) % size, (me + distance) % size, distance.min(size - distance));
         // The parts from `first` on, in two ranges if they wrap around.
@@ -69,51 +72,18 @@ async fn in_slots(steps: &mut Steps<'_>, size: usize, spans: Spans<'_>) -> Flow 
     Ok(())
 }
 
-/// Each rank sends its part to the ranks of its host, and to one rank of every other host, which
-/// relays it there. So a byte enters a host once. With a rank a host, it is a direct exchange.
-async fn relayed(steps: &mut Steps<'_>, plan: Plan, spans: Spans<'_>) -> Flow {
-    let topology = steps.topology;
-    let (me, size, own) = (topology.all.me, plan.block, own(steps, spans));
-    let count = blocks(spans.longest(), size);
-    let lag = plan.depth.min(count) - 1;
-    // Who gets `origin`'s part at first hand on behalf of `rank`.
-    let relay = |origin: usize, rank: usize| {
-        let ((host, _), (home, position)) = (topology.positions[rank], topology.positions[origin]);
-        if host == home {
-            rank
-        } else {
-            topology.hosts[host][(home + position) % topology.hosts[host].len()]
+/// Each rank sends its part to all, a block at a time: for short parts, or on one machine.
+async fn direct(steps: &mut Steps<'_>, size: usize, spans: Spans<'_>) -> Flow {
+    let (all, own) = (&steps.topology.all, own(steps, spans));
+    steps.spills = select::spills(steps.topology, steps.output.len());
+    for index in 0..blocks(spans.longest(), size) {
+        let mine = block(&own, size, index);
+        for (_, peer) in all.others() {
+            steps.send(peer, Input, mine.clone());
+            steps.recv(peer, Output, block(&spans.of(peer), size, index));
         }
-    };
-    steps.spills = !topology.is_two_level() && select::spills(topology, steps.output.len());
-    for tick in 0..count + lag {
-        let mine = block(&own, size, tick);
-        steps.ticket = 2 * tick;
-        for (peer, _) in topology.all.others().filter(|_| tick < count) {
-            if relay(me, peer) == peer {
-                steps.send(peer, Input, mine.clone());
-            }
-            if relay(peer, me) == me {
-                steps.recv(peer, Output, block(&spans.of(peer), size, tick));
-            }
-        }
-        if let Some(index) = tick.checked_sub(lag) {
-            steps.wait(2 * index).await?;
-            steps.ticket += 1;
-            for origin in (0..topology.all.size())
-                .filter(|&origin| topology.positions[origin].0 != topology.positions[me].0)
-            {
-                let range = block(&spans.of(origin), size, index);
-                match relay(origin, me) {
-                    relay if relay == me => topology
-                        .host
-                        .others()
-                        .for_each(|(_, mate)| steps.send(mate, Output, range.clone())),
-                    relay => steps.recv(relay, Output, range),
-                }
-            }
-        }
-        steps.copy(mine.clone(), spans.of(me).start + mine.start);
+        steps.wait(steps.ticket).await?;
+        steps.copy(mine.clone(), spans.of(all.me).start + mine.start);
     }
     steps.finish().await
 }

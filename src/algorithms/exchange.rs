@@ -3,8 +3,9 @@
 
 use super::{
     Buffer::*,
-    Flow, Plan, Scheme, Spans, Steps, broadcast, select,
+    Flow, Plan, Scheme, Spans, Steps, select,
     shapes::{block, blocks},
+    short,
 };
 use std::ops::Range;
 
@@ -37,7 +38,15 @@ pub(super) async fn exchange(
 }
 
 #[inline]
-pub(crate) async fn gather(steps: &mut Steps<'_>, spans: Spans<'_>, root: usize) -> Flow {
+pub(crate) async fn gather(
+    steps: &mut Steps<'_>,
+    plan: Plan,
+    spans: Spans<'_>,
+    root: usize,
+) -> Flow {
+    if plan.scheme == Scheme::Tree {
+        return short::gather(steps, spans, root).await;
+    }
     let (is_root, length) =
         (steps.topology.all.me == root, steps.input.as_ref().map_or(0, |it| it.len()));
     exchange(steps, |to| (to == root).then_some(0..length), |from| is_root.then(|| spans.of(from)))
@@ -51,65 +60,76 @@ pub(crate) async fn scatter(
     spans: Spans<'_>,
     root: usize,
 ) -> Flow {
-    let (is_root, length) = (steps.topology.all.me == root, steps.output.len());
     if plan.scheme == Scheme::Tree {
-        return scatter_by_broadcast(steps, spans, root).await;
+        return short::scatter(steps, spans, root).await;
     }
+    let (is_root, length) = (steps.topology.all.me == root, steps.output.len());
     exchange(steps, |to| is_root.then(|| spans.of(to)), |from| (from == root).then_some(0..length))
         .await
 }
 
-/// For parts so short that a message costs more than all of them: the root sends to a few, not all.
-async fn scatter_by_broadcast(steps: &mut Steps<'_>, spans: Spans<'_>, root: usize) -> Flow {
-    let (all, mut whole) = (&steps.topology.all, std::mem::take(&mut steps.engine.spare));
-    let total = spans.across(0..all.size()).len();
-    steps.afford(whole.reserve(total))?;
-    let bytes = &mut whole.bytes()[..total];
-    if let Some(input) = steps.input.as_ref().filter(|_| all.me == root) {
-        for part in (0..all.size()).map(|rank| spans.of(rank)) {
-            bytes[part.clone()].copy_from_slice(&input[part]);
-        }
-    }
-    broadcast(&mut steps.over(None, bytes), root).await?;
-    let mine = spans.of(all.me);
-    steps.output[0..mine.len()].copy_from_slice(&bytes[mine]);
-    steps.engine.spare = whole;
-    Ok(())
-}
-
+/// With even parts.
 #[inline]
-pub(crate) async fn alltoall(
-    steps: &mut Steps<'_>,
-    outgoing: Spans<'_>,
-    incoming: Spans<'_>,
-) -> Flow {
-    let longest = outgoing.longest().max(incoming.longest());
-    if let Some(piece) = select::alltoall_piece(steps.topology, longest) {
-        return pairwise(steps, piece, outgoing, incoming).await;
+pub(crate) async fn alltoall(steps: &mut Steps<'_>, plan: Plan, spans: Spans<'_>) -> Flow {
+    if plan.scheme == Scheme::Doubling {
+        return short::alltoall(steps, spans.longest()).await;
     }
-    exchange(steps, |to| Some(outgoing.of(to)), |from| Some(incoming.of(from))).await
+    swap(steps, spans.longest(), |to| Some(spans.of(to)), |from| Some(spans.of(from))).await
 }
 
-/// One partner and one piece at a time, so that what is in flight stays in the cache.
-async fn pairwise(
+/// The ranks have agreed on the lengths, so two that have nothing for each other need no link.
+pub(crate) async fn alltoallv(
     steps: &mut Steps<'_>,
-    piece: usize,
     outgoing: Spans<'_>,
     incoming: Spans<'_>,
 ) -> Flow {
-    let (me, size) = (steps.topology.all.me, steps.topology.all.size());
-    steps.spills = select::spills(steps.topology, steps.output.len());
-    // In each round, the ranks of a pair add up to the round's number.
-    for peer in (0..size).map(|round| (round + size - me) % size) {
-        let (from, to) = (outgoing.of(peer), incoming.of(peer));
+    let part = |spans: Spans<'_>, peer| Some(spans.of(peer)).filter(|part| !part.is_empty());
+    let longest = outgoing.longest().max(incoming.longest());
+    swap(steps, longest, |to| part(outgoing, to), |from| part(incoming, from)).await
+}
+
+/// These all send the same bytes on each link, so ranks need not take the same one.
+#[inline]
+async fn swap(
+    steps: &mut Steps<'_>,
+    longest: usize,
+    outgoing: impl Fn(usize) -> Option<Range<usize>>,
+    incoming: impl Fn(usize) -> Option<Range<usize>>,
+) -> Flow {
+    match select::alltoall_pace(steps.topology, longest) {
+        Some(pace) => in_turns(steps, pace, outgoing, incoming).await,
+        None => exchange(steps, outgoing, incoming).await,
+    }
+}
+
+/// One partner at a time, in pieces of which only `depth` are awaited at once. On one machine that keeps
+/// them in the cache, and on a network it keeps senders from meeting at a port.
+async fn in_turns(
+    steps: &mut Steps<'_>,
+    (piece, depth): (usize, usize),
+    outgoing: impl Fn(usize) -> Option<Range<usize>>,
+    incoming: impl Fn(usize) -> Option<Range<usize>>,
+) -> Flow {
+    let (topology, me, size) = (steps.topology, steps.topology.all.me, steps.topology.all.size());
+    steps.spills = select::spills(topology, steps.output.len());
+    // Ranks count off host by host, so that those of one host have the same host or two as partners.
+    let in_order = || topology.hosts.iter().flatten().copied();
+    let place = in_order().take_while(|&rank| rank != me).count();
+    // In each round, the places of a pair add up to the round's number.
+    for peer in in_order().cycle().skip(size - place).take(size) {
+        let (from, to) = (outgoing(peer), incoming(peer));
         if peer == me {
-            steps.copy_in_gaps(from, to.start, select::GAP).await?;
+            if let Some((from, to)) = from.zip(to) {
+                steps.copy_in_gaps(from, to.start, select::GAP).await?;
+            }
             continue;
         }
-        for index in 0..blocks(from.len().max(to.len()), piece) {
-            steps.send(peer, Input, block(&from, piece, index));
-            steps.recv(peer, Output, block(&to, piece, index));
-            steps.wait(steps.ticket).await?;
+        let Some(longer) = from.iter().chain(&to).map(Range::len).max() else { continue };
+        for index in 0..blocks(longer, piece) {
+            steps.ticket += 1;
+            from.iter().for_each(|from| steps.send(peer, Input, block(from, piece, index)));
+            to.iter().for_each(|to| steps.recv(peer, Output, block(to, piece, index)));
+            steps.wait((steps.ticket + 1).saturating_sub(depth)).await?;
         }
     }
     steps.finish().await

@@ -1,6 +1,6 @@
 //! A reduction of values whose sizes only their holders know: a binomial tree in rank order.
 
-use super::{Buffer::*, Flow, Steps};
+use super::{Buffer::*, Flow, Steps, shapes::Binomial};
 use crate::types::zeroed;
 use bytemuck::bytes_of_mut;
 
@@ -12,32 +12,22 @@ pub(crate) trait Merger {
     fn bytes(&mut self) -> Flow<&[u8]>;
 }
 
-/// In each of log n steps, neighbouring runs of ranks join. A run is held by `root` if it has that
-/// rank, and otherwise by its first.
 pub(crate) async fn run(steps: &mut Steps<'_>, merger: &mut impl Merger, root: usize) -> Flow {
-    let (me, size) = (steps.topology.all.me, steps.topology.all.size());
-    let holder =
-        |rank: usize, run: usize| if rank / run == root / run { root } else { rank / run * run };
-    for run in (0..size.next_power_of_two().ilog2()).map(|power| 1 << power) {
-        let other = holder(me ^ run, run);
-        if other >= size {
-            continue;
-        }
-        if holder(me, 2 * run) != me {
-            let bytes = merger.bytes()?;
-            let mut length = bytes.len() as u64;
-            let mut steps = steps.over(Some(bytes), bytes_of_mut(&mut length));
-            steps.send(other, Output, 0..size_of::<u64>());
-            steps.send(other, Input, 0..bytes.len());
-            return steps.finish().await;
-        }
-        let mut length = 0_u64;
-        receive(steps, other, bytes_of_mut(&mut length)).await?;
+    let (me, tree) = (steps.topology.all.me, Binomial { size: steps.topology.all.size(), root });
+    let mut length = 0_u64;
+    for child in tree.children(me) {
+        receive(steps, child, bytes_of_mut(&mut length)).await?;
         let mut bytes = steps.afford(zeroed(length))?;
-        receive(steps, other, &mut bytes).await?;
-        merger.add(other, &bytes, other < me)?;
+        receive(steps, child, &mut bytes).await?;
+        merger.add(child, &bytes, child < me)?;
     }
-    Ok(())
+    let Some(parent) = tree.parent(me) else { return Ok(()) };
+    let bytes = merger.bytes()?;
+    length = bytes.len() as u64;
+    let mut steps = steps.over(Some(bytes), bytes_of_mut(&mut length));
+    steps.send(parent, Output, 0..size_of::<u64>());
+    steps.send(parent, Input, 0..bytes.len());
+    steps.finish().await
 }
 
 async fn receive(steps: &mut Steps<'_>, from: usize, bytes: &mut [u8]) -> Flow {

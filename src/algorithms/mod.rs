@@ -9,9 +9,11 @@ pub(crate) mod allreduce;
 pub(crate) mod broadcast;
 pub(crate) mod exchange;
 pub(crate) mod merge;
+mod pipeline;
 pub(crate) mod reduce;
 pub(crate) mod scan;
 mod shapes;
+mod short;
 mod widened;
 
 pub(crate) use shapes::Spans;

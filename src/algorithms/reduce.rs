@@ -1,8 +1,10 @@
-//! Reductions whose result stays with one rank, or is shared out.
+//! Reductions whose result stays with one rank, or is shared out. These algorithms are for one
+//! machine, and for what must be folded in rank order.
 
 use super::{
     Buffer::*,
     Flow, Plan, Reduction, Spans, Steps,
+    pipeline::{self, Shape},
     shapes::{Tree, block, blocks, whole},
 };
 
@@ -13,6 +15,9 @@ pub(crate) async fn to_root(
     reduction: &Reduction<'_>,
     root: usize,
 ) -> Flow {
+    if plan.is_pipeline() {
+        return pipeline::run(steps, plan, Shape::Root(root), Some(reduction)).await;
+    }
     let (topology, all, kernel) = (steps.topology, 0..steps.output.len(), reduction.kernel);
     let (me, ranks) = (topology.all.me, topology.all.size());
     let tree = Tree { size: ranks, root, radix: plan.fan };
@@ -72,6 +77,9 @@ pub(crate) async fn scatter(
     reduction: &Reduction<'_>,
     spans: Spans<'_>,
 ) -> Flow {
+    if plan.is_pipeline() {
+        return pipeline::run(steps, plan, Shape::Parts(spans), Some(reduction)).await;
+    }
     let (team, kernel) = (&steps.topology.all, reduction.kernel);
     let mine = spans.of(team.me);
     let all = if steps.input.is_some() { 0..mine.len() } else { mine.clone() };

@@ -3,7 +3,7 @@
 use super::{
     Buffer::*,
     Flow, Kernel, Plan, Reduction, Scheme, Steps, select,
-    shapes::{block, blocks, whole},
+    shapes::{block, blocks, doublings, whole},
     widened::Widened,
 };
 use allhands_transports::copy;
@@ -52,7 +52,7 @@ async fn doubling(steps: &mut Steps<'_>, kernel: &dyn Kernel, inclusive: bool) -
     let (landing, total) = (0..length, length.next_multiple_of(64));
     steps.reserve(total + length)?;
     copy(&mut steps.engine.scratch.bytes()[total..][..length], &steps.output[0..length]);
-    for distance in (0..size.next_power_of_two().ilog2()).map(|power| 1 << power) {
+    for distance in doublings(size) {
         if me + distance < size {
             steps.send(me + distance, Scratch, total..total + length);
         }

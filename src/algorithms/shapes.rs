@@ -98,6 +98,48 @@ impl Tree {
     }
 }
 
+/// The powers of two below `size`.
+pub(super) fn doublings(size: usize) -> impl DoubleEndedIterator<Item = usize> {
+    (0..size.next_power_of_two().ilog2()).map(|power| 1 << power)
+}
+
+/// A tree in which every subtree is a run of ranks. Runs join in pairs, and one is held by the root
+/// if it has that rank, and otherwise by its first.
+#[derive(Debug, Clone, Copy)]
+pub(super) struct Binomial {
+    pub size: usize,
+    pub root: usize,
+}
+
+impl Binomial {
+    fn holder(self, rank: usize, length: usize) -> usize {
+        if rank / length == self.root / length { self.root } else { rank / length * length }
+    }
+
+    /// The length of the longest run that `rank` holds, if there were no end to the ranks.
+    fn reach(self, rank: usize) -> usize {
+        let passed_on = doublings(self.size).find(|&length| self.holder(rank, 2 * length) != rank);
+        passed_on.unwrap_or(self.size.next_power_of_two())
+    }
+
+    /// The ranks of the subtree under `rank`.
+    pub fn run(self, rank: usize) -> Range<usize> {
+        let length = self.reach(rank);
+        rank / length * length..self.size.min(rank / length * length + length)
+    }
+
+    pub fn parent(self, rank: usize) -> Option<usize> {
+        (rank != self.root).then(|| self.holder(rank, 2 * self.reach(rank)))
+    }
+
+    /// From the nearest run to the farthest.
+    pub fn children(self, rank: usize) -> impl DoubleEndedIterator<Item = usize> {
+        let holders =
+            doublings(self.reach(rank)).map(move |length| self.holder(rank ^ length, length));
+        holders.filter(move |&child| child < self.size)
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -118,6 +160,25 @@ mod tests {
                 }
                 reached.sort_unstable();
                 assert_eq!((tree.parent(root), reached), (None, (0..size).collect()));
+            }
+        }
+    }
+
+    #[test]
+    fn a_binomial_subtree_is_its_rank_and_the_runs_of_its_children() {
+        for tree in (1..=64).flat_map(|size| (0..size).map(move |root| Binomial { size, root })) {
+            assert_eq!(tree.run(tree.root), 0..tree.size);
+            for rank in 0..tree.size {
+                let mut run = rank..rank + 1;
+                for child in tree.children(rank) {
+                    let joined = tree.run(child);
+                    assert!(
+                        tree.parent(child) == Some(rank)
+                            && (joined.end == run.start || joined.start == run.end)
+                    );
+                    run = run.start.min(joined.start)..run.end.max(joined.end);
+                }
+                assert_eq!(run, tree.run(rank));
             }
         }
     }

@@ -23,7 +23,9 @@ pub(super) struct Widened {
 impl Widened {
     /// `None` unless the reduction is of half floats.
     pub fn new(steps: &mut Steps<'_>, reduction: &Reduction<'_>) -> Flow<Option<Self>> {
-        let Some((half, reduction)) = reduction.widened() else { return Ok(None) };
+        let Some((half, reduction)) = reduction.half().zip(reduction.in_f32()) else {
+            return Ok(None);
+        };
         let mut wide = std::mem::take(&mut steps.engine.spare);
         steps.afford(wide.reserve(2 * steps.output.len().min(BLOCK)))?;
         Ok(Some(Self { half, wide, reduction }))

@@ -125,6 +125,12 @@ impl Group {
         run(self.0.subgroup(ranks)).map(Self)
     }
 
+    /// See the [async form](crate::Group::compress).
+    pub fn compress(&mut self, compression: crate::Compression) -> &mut Self {
+        self.0.compress(compression);
+        self
+    }
+
     /// See the [async form](crate::Group::abort).
     pub fn abort(&self, reason: &str) {
         self.0.abort(reason);

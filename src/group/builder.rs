@@ -102,6 +102,12 @@ impl<G> Builder<G> {
         self.set(|it| it.reproducible = on)
     }
 
+    /// Compresses long float sums and means between hosts (`ALLHANDS_COMPRESSION`, else not). All
+    /// ranks must choose the same. [`Group::compress`] overrides it for one call.
+    pub fn compression(self, compression: crate::Compression) -> Self {
+        self.set(|it| it.compression = compression)
+    }
+
     /// Makes it a [mismatch](crate::ErrorKind::Mismatch) when ranks give one collective call different
     /// [labels](Group::label) (`ALLHANDS_CHECK_LABELS`). All ranks must choose the same.
     pub fn check_labels(self, on: bool) -> Self {

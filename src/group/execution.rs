@@ -6,9 +6,9 @@ use crate::{
     algorithms::{Spans, allgather, allreduce, broadcast, exchange, reduce, scan},
     progress::{Fault, Flow, Steps},
     reduce::{Reduction, fill_with_identity},
-    topology::select,
+    topology::{Topology, select},
     types::{
-        Bytes, Scalar, Source, Target,
+        Bytes, Plan, Scalar, Source, Target,
         signature::{Operation, Signature},
     },
 };
@@ -44,6 +44,13 @@ impl Group {
         (Steps::of(engine, topology, input, output), offsets, counts)
     }
 
+    /// The request's reduction, with the compression that the call or the group asks for.
+    #[inline]
+    fn compressible<'a>(&self, options: &Options, request: &Request<'a>) -> Result<Reduction<'a>> {
+        let compression = options.compression.unwrap_or(self.usual.compression);
+        Ok(request.reduction(self)?.compressed(compression))
+    }
+
     #[inline]
     fn place(&self) -> (usize, usize) {
         (self.rank(), self.size())
@@ -64,7 +71,7 @@ impl Group {
         options: Options,
         request: Request<'_>,
     ) -> Result<()> {
-        let (bytes, reduction) = (request.output.len(), request.reduction(self)?);
+        let (bytes, reduction) = (request.output.len(), self.compressible(&options, &request)?);
         if let Some(input) = &request.input {
             request.check_bytes("the output", bytes, input.len())?;
         }
@@ -81,7 +88,8 @@ impl Group {
         reduction: &Reduction<'_>,
     ) -> Result<()> {
         let plan = select::allreduce(&self.topology, output.len(), reduction);
-        let mut call = self.begin(options, signature.plan(plan), operation, output.len()).await?;
+        let signature = signature.compression(reduction.compression).plan(plan);
+        let mut call = self.begin(options, signature, operation, output.len()).await?;
         let (mut steps, ..) = call.group.steps_with_lists(input, output);
         let flow = if allreduce::quick_draft(&mut steps, plan) {
             let flow = match steps.post(0) {
@@ -100,11 +108,11 @@ impl Group {
         options: Options,
         request: Request<'_>,
     ) -> Result<()> {
-        let (bytes, reduction) = (request.output.len(), request.reduction(self)?);
+        let (bytes, reduction) = (request.output.len(), self.compressible(&options, &request)?);
         let plan = select::allreduce_many(&self.topology);
         let lengths = request.output.buffers().map(<[u8]>::len);
-        let signature =
-            request.signature().length(request.length(bytes)).counts(lengths).plan(plan);
+        let signature = request.signature().length(request.length(bytes)).counts(lengths);
+        let signature = signature.compression(reduction.compression).plan(plan);
         let call = self.begin(options, signature, request.operation, bytes).await?;
         let mut buffers = match request.output {
             Bytes::Whole(buffer) => vec![(bytes, buffer)],
@@ -145,10 +153,11 @@ impl Group {
             }
             None => request.divide(place, Some(("the data", &request.output)), None, counts)?,
         };
-        let (bytes, reduction) =
-            (request.input_length().max(request.output.len()), request.reduction(self)?);
-        let plan = select::reduce_scatter(&self.topology);
-        let signature = division.sign(&request, &self.offsets[0]).plan(plan);
+        let bytes = request.input_length().max(request.output.len());
+        let reduction = self.compressible(&options, &request)?;
+        let plan = select::reduce_scatter(&self.topology, bytes, &reduction);
+        let signature = division.sign(&request, &self.offsets[0]);
+        let signature = signature.compression(reduction.compression).plan(plan);
         let call = self.begin(options, signature, request.operation, bytes).await?;
         let (mut steps, [offsets, _], _) =
             call.group.steps_with_lists(request.input, request.output);
@@ -220,11 +229,15 @@ impl Group {
         let (whole, counts) =
             ((place.0 == root).then_some(whole), (request.counts, &mut self.offsets[0]));
         let division = request.divide(place, whole, Some(("the input", bytes)), counts)?;
-        let signature = division.sign(&request, &self.offsets[0]).root(root).plan(select::DIRECT);
+        let plan = select::gather(
+            &self.topology,
+            division.spans(&self.offsets[0]).across(0..place.1).len(),
+        );
+        let signature = division.sign(&request, &self.offsets[0]).root(root).plan(plan);
         let call = self.begin(options, signature, operation, bytes).await?;
         let input = request.input.or(Some(NOTHING));
         let (mut steps, [offsets, _], _) = call.group.steps_with_lists(input, request.output);
-        let flow = exchange::gather(&mut steps, division.spans(offsets), root).await;
+        let flow = exchange::gather(&mut steps, plan, division.spans(offsets), root).await;
         call.finish(flow).await
     }
 
@@ -260,10 +273,11 @@ impl Group {
         if request.output.is_list() {
             request.divide(place, Some(("the output", &request.output)), None, (None, offsets))?;
         }
-        let signature = request.signature().length(request.length(bytes)).plan(select::DIRECT);
+        let plan = select::alltoall(&self.topology, bytes);
+        let signature = request.signature().length(request.length(bytes)).plan(plan);
         let call = self.begin(options, signature, request.operation, bytes).await?;
         let (mut steps, ..) = call.group.steps_with_lists(Some(input), request.output);
-        let flow = exchange::alltoall(&mut steps, division.spans(&[]), division.spans(&[])).await;
+        let flow = exchange::alltoall(&mut steps, plan, division.spans(&[])).await;
         call.finish(flow).await
     }
 
@@ -278,7 +292,7 @@ impl Group {
         let own = ("this rank's part for itself", outgoing[me + 1] - outgoing[me]);
         let (whole, counts) = (("the output", &request.output), (request.recv_counts, incoming));
         request.divide(place, Some(whole), Some(own), counts)?;
-        let signature = request.signature().plan(select::DIRECT);
+        let signature = request.signature().plan(counts_plan(&self.topology));
         let call = self.begin(options, signature, request.operation, input.len()).await?;
         let output = std::mem::replace(&mut request.output, Bytes::Whole(&mut []));
         let (mut steps, [outgoing, incoming], counts) =
@@ -296,11 +310,16 @@ impl Group {
                 );
                 return Err(Fault::proof(ErrorKind::Mismatch, vec![me, peer], deed));
             }
-            exchange::alltoall(&mut steps, outgoing, incoming).await
+            exchange::alltoallv(&mut steps, outgoing, incoming).await
         }
         .await;
         call.finish(flow).await
     }
+}
+
+/// The plan of [`swap_counts`].
+pub(super) fn counts_plan(topology: &Topology) -> Plan {
+    select::alltoall(topology, topology.all.size() * size_of::<u64>())
 }
 
 /// Tells each rank how many elements it will get, and gives how many each will send. Then it starts the
@@ -314,7 +333,8 @@ pub(super) async fn swap_counts<'a>(
     outgoing.extend(counts.map(|count| count as u64));
     incoming.resize(outgoing.len(), 0);
     let (input, output) = (cast_slice(outgoing), cast_slice_mut(incoming));
-    exchange::alltoall(&mut steps.over(Some(input), output), COUNT, COUNT).await?;
+    let plan = counts_plan(steps.topology);
+    exchange::alltoall(&mut steps.over(Some(input), output), plan, COUNT).await?;
     steps.follow(select::DIRECT, 0);
     Ok(incoming)
 }

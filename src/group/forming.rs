@@ -145,7 +145,11 @@ impl Group {
                 ..Lineage::default()
             },
             engine: Engine::new(Waiting::new(scope, backoff, context.blocking)),
-            usual: Usual { limit: Limit::usual(context.settings.timeout), label: None },
+            usual: Usual {
+                limit: Limit::usual(context.settings.timeout),
+                compression: context.settings.compression,
+                label: None,
+            },
             recorder: None,
             number: 0,
             next: Options::default(),

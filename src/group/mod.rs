@@ -107,6 +107,7 @@ pub struct Group {
 #[derive(Clone)]
 struct Usual {
     limit: Limit,
+    compression: crate::Compression,
     label: Option<Label>,
 }
 

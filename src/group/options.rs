@@ -1,12 +1,13 @@
-//! What `within` and `label` ask of one call.
+//! What `within`, `label` and `compress` ask of one call.
 
 use super::Group;
-use crate::{monitor::Limit, types::Label};
+use crate::{Compression, monitor::Limit, types::Label};
 use std::{sync::Arc, time::Duration};
 
 #[derive(Debug, Clone, Default)]
 pub(crate) struct Options {
     pub limit: Option<Limit>,
+    pub compression: Option<Compression>,
     pub label: Option<Label>,
 }
 
@@ -31,6 +32,13 @@ impl Group {
     /// Like [`label`](Self::label), for a name that is made at run time.
     pub fn label_owned(&mut self, label: impl Into<Arc<str>>) -> &mut Self {
         self.next.label = Some(Label::Shared(label.into()));
+        self
+    }
+
+    /// Gives the next call, and only that, its own [`Compression`], which must be the same on all
+    /// ranks: `group.compress(Compression::Int8).allreduce(..)`.
+    pub fn compress(&mut self, compression: Compression) -> &mut Self {
+        self.next.compression = Some(compression);
         self
     }
 

@@ -21,8 +21,9 @@ impl Group {
     ///
     /// `calls` gets a blocking group of the same ranks, on which it can make any calls but `shrink` and
     /// `grow`. What is started runs in the order given, which must be the same on all ranks, and is
-    /// independent of this group's direct calls and messages. A [label](Self::label) or a
-    /// [limit](Self::within) holds for each call that has none of its own. A panic fails the group.
+    /// independent of this group's direct calls and messages. A [label](Self::label), a
+    /// [limit](Self::within) or a [compression](Self::compress) holds for each call that has none of
+    /// its own. A panic fails the group.
     ///
     /// ```
     /// allhands::testing::Ranks::new(2).threads(|rank| {
@@ -91,7 +92,9 @@ impl Group {
             }
         };
         let limit = options.limit.unwrap_or(self.usual.limit);
-        let usual = Usual { limit, label: options.label.or_else(|| self.usual.label.clone()) };
+        let compression = options.compression.unwrap_or(self.usual.compression);
+        let usual =
+            Usual { limit, compression, label: options.label.or_else(|| self.usual.label.clone()) };
         let job = move |group: &mut blocking::Group| {
             (group.0.usual, group.0.next) = (usual, Options::default());
             let result = catch_unwind(AssertUnwindSafe(|| calls(group))).unwrap_or_else(|_| {

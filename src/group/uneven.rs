@@ -2,7 +2,7 @@
 
 use super::{
     Collective, Group, Options, Request,
-    execution::{COUNT, swap_counts},
+    execution::{COUNT, counts_plan, swap_counts},
     request::fill_offsets,
 };
 use crate::{
@@ -73,18 +73,21 @@ impl Group {
             let count = input.len() as u64;
             let mut counts = vec![0_u64; if self.rank() == root { self.size() } else { 0 }];
             let signature = Request::of::<T>(Collective::Gatherv).named(operation).signature();
-            let signature = signature.root(root).plan(select::DIRECT);
+            let plan = select::gather(&self.topology, self.size() * size_of::<u64>());
+            let signature = signature.root(root).plan(plan);
             let call = self.begin(options, signature, operation, size_of_val(input)).await?;
             let (mut steps, [offsets, _], _) =
                 call.group.steps_with_lists(None, Bytes::Whole(&mut []));
             let flow = async {
                 let (count, all) = (Some(bytes_of(&count)), cast_slice_mut(&mut counts));
-                exchange::gather(&mut steps.over(count, all), COUNT, root).await?;
+                exchange::gather(&mut steps.over(count, all), plan, COUNT, root).await?;
                 let (mut parts, spans) = parts_for::<T>(&steps, counts.into_iter(), offsets)?;
                 let mut output = steps.afford(Received::reserved(&mut parts.elements))?;
-                steps.follow(select::DIRECT, 0);
+                // Only the root knows the lengths, so no other rank can pass parts on.
+                let plan = steps.follow(select::DIRECT, 0);
                 exchange::gather(
                     &mut steps.over(Some(cast_slice(input)), output.bytes()),
+                    plan,
                     spans,
                     root,
                 )
@@ -109,7 +112,7 @@ impl Group {
             let (place, counts) =
                 ((self.rank(), self.size()), (Some(send_counts), &mut self.offsets[0]));
             request.divide(place, Some(("the input", &Bytes::Whole(input))), None, counts)?;
-            let signature = request.signature().plan(select::DIRECT);
+            let signature = request.signature().plan(counts_plan(&self.topology));
             let call = self.begin(options, signature, request.operation, input.len()).await?;
             let (mut steps, [outgoing, incoming], counts) =
                 call.group.steps_with_lists(None, Bytes::Whole(&mut []));
@@ -120,7 +123,7 @@ impl Group {
                     parts_for::<T>(&steps, announced.iter().copied(), incoming)?;
                 let mut output = steps.afford(Received::reserved(&mut parts.elements))?;
                 let outgoing = Spans::Offsets(outgoing);
-                exchange::alltoall(
+                exchange::alltoallv(
                     &mut steps.over(Some(input), output.bytes()),
                     outgoing,
                     incoming,

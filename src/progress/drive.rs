@@ -21,7 +21,7 @@ impl Steps<'_> {
         self.drive(None)
     }
 
-    /// Moves everything that is queued, until the receives stamped up to `ticket` are done.
+    /// Moves everything that is queued, until the transfers stamped up to `ticket` are done.
     pub fn wait(&mut self, ticket: usize) -> impl Future<Output = Flow> {
         self.drive(Some(ticket))
     }
@@ -97,8 +97,7 @@ impl Steps<'_> {
             {
                 lane.listed = !lane.link.settle().map_err(|error| Fault::link(peer, &error))?;
             }
-            done &= ticket
-                .map_or(!lane.listed, |ticket| next.is_none_or(|(_, next)| next.ticket > ticket));
+            done &= ticket.map_or(!lane.listed, |ticket| lane.is_past(ticket));
             active[kept] = peer;
             kept += usize::from(lane.listed);
         }

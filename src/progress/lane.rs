@@ -104,6 +104,13 @@ impl Lane {
         }
     }
 
+    /// Whether the transfers stamped up to `ticket` are done.
+    #[inline]
+    pub fn is_past(&self, ticket: usize) -> bool {
+        let is_past = |queue: &Queue| queue.transfers.front().is_none_or(|it| it.1.ticket > ticket);
+        is_past(&self.recvs) && is_past(&self.sends)
+    }
+
     /// Sends a phase's first message without queueing it, if one line of shared memory takes it.
     #[inline(always)]
     pub fn send_line(&mut self, phase: u64, mine: &Head, body: &[u8]) -> bool {

@@ -119,6 +119,8 @@ pub(crate) struct Engine {
     pub peers: Vec<usize>,
     /// Lent likewise, as a buffer for a call within a call.
     pub spare: Scratch,
+    /// Whatever else an algorithm keeps from call to call.
+    pub kept: Option<Box<dyn std::any::Any + Send + Sync>>,
     lanes: Vec<Option<Lane>>,
     /// The peers whose lanes have work.
     active: Vec<usize>,
@@ -144,6 +146,7 @@ impl Engine {
             scratch: Scratch::default(),
             peers: Vec::new(),
             spare: Default::default(),
+            kept: None,
             lanes: (0..size).map(|_| None).collect(),
             active: Vec::new(),
             unlinked: 0,

@@ -82,7 +82,14 @@ impl<'a> Steps<'a> {
     #[inline]
     pub fn send(&mut self, to: usize, buffer: Buffer, range: Range<usize>) {
         let phase = self.engine.phase;
-        self.lane(to).sends.push(phase, Transfer { buffer, range, ticket: 0 });
+        self.lane(to).sends.push(phase, Transfer { buffer, range, ticket: usize::MAX });
+    }
+
+    /// Queues a send that [`wait`](Self::wait) waits for too, after which its range is free. A phase
+    /// uses either this or [`send`](Self::send).
+    pub fn send_stamped(&mut self, to: usize, buffer: Buffer, range: Range<usize>) {
+        let (phase, ticket) = (self.engine.phase, self.ticket);
+        self.lane(to).sends.push(phase, Transfer { buffer, range, ticket });
     }
 
     /// Queues a receive.

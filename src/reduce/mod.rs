@@ -1,11 +1,15 @@
 //! The loops that combine elements.
 
 mod custom;
+mod formats;
 mod identity;
+mod int8;
 mod kernels;
 
+use crate::Compression;
 pub(crate) use crate::types::{Op, Scalar};
 pub(crate) use custom::Custom;
+pub(crate) use formats::{accumulate, convert};
 pub(crate) use identity::fill_with_identity;
 pub(crate) use kernels::{kernel, narrow, widen};
 
@@ -40,6 +44,7 @@ pub(crate) struct Reduction<'a> {
     pub ordered: bool,
     /// `None` for a user's function.
     pub built_in: Option<(Scalar, Op)>,
+    pub compression: Compression,
 }
 
 impl<'a> Reduction<'a> {
@@ -47,11 +52,16 @@ impl<'a> Reduction<'a> {
     #[inline]
     pub fn new(scalar: Scalar, op: Op, reproducible: bool) -> Option<Self> {
         let ordered = reproducible && scalar.is_float();
-        Some(Self { kernel: kernel(scalar, op)?, ordered, built_in: Some((scalar, op)) })
+        Some(Self {
+            kernel: kernel(scalar, op)?,
+            ordered,
+            built_in: Some((scalar, op)),
+            compression: Compression::None,
+        })
     }
 
     pub fn custom(kernel: &'a dyn Kernel) -> Self {
-        Self { kernel, ordered: true, built_in: None }
+        Self { kernel, ordered: true, built_in: None, compression: Compression::None }
     }
 
     /// For a barrier.
@@ -60,16 +70,30 @@ impl<'a> Reduction<'a> {
         Self::new(Scalar::U8, Op::Or, false).expect("bytes have a bitwise or")
     }
 
-    /// For half floats, whose partial results must be f32: their type, and the reduction of those.
-    pub fn widened(&self) -> Option<(Scalar, Reduction<'static>)> {
-        let (half, op) = self.built_in.filter(|(scalar, _)| scalar.is_half())?;
-        Some((half, Reduction::new(Scalar::F32, op, self.ordered)?))
+    /// Takes on `compression`, if it is a sum or a mean of floats that may be folded in any order.
+    #[inline]
+    pub fn compressed(self, compression: Compression) -> Self {
+        let applies = compression != Compression::None
+            && !self.ordered
+            && matches!(self.built_in, Some((scalar, Op::Sum | Op::Mean)) if scalar.is_float());
+        if applies { Self { compression, ..self } } else { self }
+    }
+
+    /// The type, if it is a half float, whose partial results must be f32.
+    #[inline]
+    pub fn half(&self) -> Option<Scalar> {
+        self.built_in.map(|(scalar, _)| scalar).filter(|scalar| scalar.is_half())
+    }
+
+    /// The same operation on f32, exactly.
+    pub fn in_f32(&self) -> Option<Reduction<'static>> {
+        Reduction::new(Scalar::F32, self.built_in?.1, self.ordered)
     }
 
     /// Whether ranks may pass on partial results in the element's own type.
     #[inline]
     pub fn allows_partials(&self) -> bool {
-        !self.ordered && self.built_in.is_some_and(|(scalar, _)| !scalar.is_half())
+        !self.ordered && self.half().is_none()
     }
 }
 

@@ -3,21 +3,17 @@
 pub(crate) mod select;
 
 use crate::{types::Tuning, types::settings::Settings};
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, sync::Arc};
 
 /// Some of the group's ranks, ascending, that run an algorithm among themselves.
 #[derive(Debug, Clone)]
 pub(crate) struct RankSet {
-    pub ranks: Vec<usize>,
+    pub ranks: Arc<[usize]>,
     /// This rank's position among them.
     pub me: usize,
 }
 
 impl RankSet {
-    fn with(rank: usize, ranks: Vec<usize>) -> Option<Self> {
-        Some(Self { me: ranks.iter().position(|&other| other == rank)?, ranks })
-    }
-
     #[inline]
     pub fn size(&self) -> usize {
         self.ranks.len()
@@ -33,17 +29,15 @@ impl RankSet {
 }
 
 /// Here a host is a set of ranks that share memory, so over TCP every rank is a host.
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub(crate) struct Topology {
     pub all: RankSet,
     pub host: RankSet,
-    pub hosts: Vec<Vec<usize>>,
+    pub hosts: Arc<[Vec<usize>]>,
     /// Each rank's host, and its position there.
-    pub positions: Vec<(usize, usize)>,
-    /// How many ranks of each host talk to other hosts: as many as the smallest host has.
-    pub leaders: usize,
-    /// The ranks at this one's position on each host, if it is a leader.
-    pub across: Option<RankSet>,
+    pub positions: Arc<[(usize, usize)]>,
+    /// The first rank of each host, with this rank's host as its position.
+    pub leaders: RankSet,
     pub largest_host: usize,
     /// Whether some links cross a real network.
     pub multi_host: bool,
@@ -62,6 +56,17 @@ impl Topology {
         oversubscribed_cores: Option<usize>,
         settings: &Settings,
     ) -> Self {
+        Self {
+            multi_host,
+            oversubscribed_cores: oversubscribed_cores.filter(|_| !multi_host),
+            reproducible: settings.reproducible,
+            tuning: settings.tuning,
+            ..Self::of_hosts(lowest).seen_from(rank)
+        }
+    }
+
+    /// As rank 0 sees it, with a network between the hosts and the usual settings.
+    pub fn of_hosts(lowest: &[usize]) -> Self {
         let mut by_lowest = BTreeMap::<usize, Vec<usize>>::new();
         lowest
             .iter()
@@ -75,23 +80,31 @@ impl Topology {
                 .enumerate()
                 .for_each(|(position, &rank)| positions[rank] = (host, position));
         }
-        let (host, me) = positions[rank];
-        let leaders = hosts.iter().map(Vec::len).min().unwrap_or(1);
+        let set = |ranks| RankSet { ranks, me: 0 };
         Self {
-            all: RankSet { ranks: (0..lowest.len()).collect(), me: rank },
-            host: RankSet { ranks: hosts[host].clone(), me },
-            across: (me < leaders)
-                .then(|| RankSet::with(rank, hosts.iter().map(|ranks| ranks[me]).collect()))
-                .flatten(),
+            all: set((0..lowest.len()).collect()),
+            host: set(hosts[0].as_slice().into()),
+            leaders: set(hosts.iter().map(|ranks| ranks[0]).collect()),
             largest_host: hosts.iter().map(Vec::len).max().unwrap_or(1),
-            oversubscribed_cores: oversubscribed_cores.filter(|_| !multi_host),
-            reproducible: settings.reproducible,
-            tuning: settings.tuning,
-            hosts,
-            positions,
-            leaders,
-            multi_host,
+            multi_host: hosts.len() > 1,
+            oversubscribed_cores: None,
+            reproducible: false,
+            tuning: Tuning::default(),
+            hosts: hosts.into(),
+            positions: positions.into(),
         }
+    }
+
+    pub fn seen_from(mut self, rank: usize) -> Self {
+        let (home, me) = self.positions[rank];
+        (self.all.me, self.leaders.me) = (rank, home);
+        Self { host: RankSet { ranks: self.hosts[home].as_slice().into(), me }, ..self }
+    }
+
+    /// This rank's host.
+    #[inline]
+    pub fn home(&self) -> usize {
+        self.leaders.me
     }
 
     /// If so, total work is what counts.

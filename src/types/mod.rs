@@ -1,6 +1,7 @@
 //! What every layer speaks of: errors, element types, operations, signatures and settings.
 
 mod bytes;
+mod compression;
 mod data;
 mod element;
 pub(crate) mod error;
@@ -13,6 +14,8 @@ pub(crate) mod signature;
 mod tuning;
 
 pub(crate) use bytes::{Bytes, Source, Target};
+pub use compression::Compression;
+pub(crate) use compression::Format;
 pub use data::Data;
 pub(crate) use data::{NoMemory, Received, Staging, TypeTag, zeroed};
 pub use element::Element;

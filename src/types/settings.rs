@@ -1,6 +1,6 @@
 //! The `ALLHANDS_*` variables, and what they parse to.
 
-use crate::{Error, ErrorKind, Result, types::Tuning};
+use crate::{Compression, Error, ErrorKind, Result, types::Tuning};
 use std::{env, fmt, ops::RangeInclusive, path::PathBuf, str::FromStr, time::Duration};
 
 /// Longer timeouts count as this one, which no clock overflows on.
@@ -61,6 +61,7 @@ pub(crate) struct Settings {
     pub liveness_timeout: Duration,
     pub secret: Option<Secret>,
     pub reproducible: bool,
+    pub compression: Compression,
     pub check_labels: bool,
     pub stragglers: bool,
     pub record: Option<PathBuf>,
@@ -84,6 +85,7 @@ impl Default for Settings {
             liveness_timeout: Duration::from_secs(30),
             secret: None,
             reproducible: false,
+            compression: Compression::None,
             check_labels: false,
             stragglers: false,
             record: None,
@@ -106,6 +108,7 @@ impl Settings {
         let text = |name| variable(name).map(|value| value.trim().to_owned());
         let time = |name, usual| Ok::<_, Error>(parsed(variable, name, duration)?.unwrap_or(usual));
         let transport = |text: &str| text.parse().map_err(|_| "`auto` or `tcp`");
+        let compression = |text: &str| text.parse().map_err(|_| "`none`, `bf16` or `int8`");
         let count = |text: &str| text.parse().map_err(|_| "a whole number");
         let mesh = |text: &str| match text {
             "full" => Ok(Mesh::Full),
@@ -123,6 +126,7 @@ impl Settings {
             liveness_timeout: time("ALLHANDS_LIVENESS_TIMEOUT", usual.liveness_timeout)?,
             secret: variable("ALLHANDS_SECRET").map(Secret),
             reproducible: switch(variable, "ALLHANDS_REPRODUCIBLE")?,
+            compression: parsed(variable, "ALLHANDS_COMPRESSION", compression)?.unwrap_or_default(),
             check_labels: switch(variable, "ALLHANDS_CHECK_LABELS")?,
             stragglers: switch(variable, "ALLHANDS_STRAGGLERS")?,
             record: variable("ALLHANDS_RECORD").map(PathBuf::from),
@@ -145,7 +149,7 @@ impl Settings {
 
 /// Refuses a variable that is a slip of the hand away from one of ours. Others may be the user's.
 fn check_spelling(name: &str) -> Result<()> {
-    const KNOWN: &str = "ADVERTISE CHECK_LABELS CONNECT_TIMEOUT INTERFACE JOB JOIN \
+    const KNOWN: &str = "ADVERTISE CHECK_LABELS COMPRESSION CONNECT_TIMEOUT INTERFACE JOB JOIN \
         LIVENESS_TIMEOUT MESH MIN_SIZE PORTS RANK RECORD REPLACES REPRODUCIBLE RESTARTS SECRET \
         SIZE STORE STRAGGLERS TIMEOUT TRANSPORT";
     let upper = name.to_ascii_uppercase();
@@ -236,6 +240,7 @@ mod tests {
             ("ALLHANDS_PORTS", "1-70000"),
             ("ALLHANDS_TRANSPORT", "rdma"),
             ("ALLHANDS_REPRODUCIBLE", "2"),
+            ("ALLHANDS_COMPRESSION", "int4"),
             ("ALLHANDS_MIN_SIZE", "half"),
         ] {
             let text = read(name, value).unwrap_err().to_string();

@@ -1,7 +1,7 @@
 //! What every message says about its call.
 
 use crate::{
-    Op,
+    Compression, Op,
     types::{Plan, Scheme, TypeTag, mix},
 };
 use serde::{Deserialize, Serialize};
@@ -82,6 +82,7 @@ const OPERATION: Field = Field { word: 1, shift: 0, bits: 6 };
 const OP: Field = Field { word: 1, shift: 6, bits: 4 };
 /// Stored plus one.
 const SCHEME: Field = Field { word: 1, shift: 10, bits: 4 };
+const COMPRESSION: Field = Field { word: 1, shift: 14, bits: 2 };
 const ROOT: Field = Field { word: 1, shift: 16, bits: 16 };
 /// More bits of each hash, all mixed together.
 const HASHES: Field = Field { word: 1, shift: 32, bits: 32 };
@@ -110,6 +111,11 @@ impl Signature {
     #[inline]
     pub fn op(self, op: Op) -> Self {
         self.with(OP, op as u64 + 1)
+    }
+
+    #[inline]
+    pub fn compression(self, compression: Compression) -> Self {
+        self.with(COMPRESSION, compression as u64)
     }
 
     #[inline]
@@ -215,6 +221,9 @@ impl fmt::Display for Signature {
                 (Some(length), Some(element)) => Some(format!("{} of {element}", length - 1)),
                 (_, element) => element,
             },
+            present(COMPRESSION)
+                .and_then(|code| Compression::ALL.get(code as usize))
+                .map(|compression| format!("compressed to {compression}")),
             present(ROOT).map(|root| format!("root {}", root - 1)),
             present(COUNTS).map(|hash| format!("counts that hash to {hash:08x}")),
             present(LABEL).map(|hash| format!("a label that hashes to {hash:04x}")),

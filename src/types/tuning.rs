@@ -9,17 +9,25 @@ pub enum Algorithm {
     Doubling,
     Halving,
     ReduceScatterAllgather,
+    Ring,
+    Rotation,
 }
 
 impl Algorithm {
     /// Every one.
-    pub const ALL: [Self; 5] = [
+    pub const ALL: [Self; 7] = [
         Self::OneShot,
         Self::ReduceBroadcast,
         Self::Doubling,
         Self::Halving,
         Self::ReduceScatterAllgather,
+        Self::Ring,
+        Self::Rotation,
     ];
+
+    pub(crate) fn is_pipeline(self) -> bool {
+        matches!(self, Self::Halving | Self::Ring | Self::Rotation)
+    }
 
     pub(crate) fn is_logarithmic(self) -> bool {
         matches!(self, Self::Doubling | Self::Halving)

@@ -1,6 +1,6 @@
 //! Allreduce, and so barrier: from a plan to one of the algorithms in this folder.
 
-mod butterfly;
+mod doubling;
 mod one_shot;
 mod pair_in_place;
 mod reduce_scatter_allgather;
@@ -9,31 +9,33 @@ mod slots;
 pub(crate) use slots::{quick_draft, quick_fold};
 
 use super::{
-    Buffer, Flow, Kernel, Plan, RankSet, Reduction, Scheme, Scratch, Steps, broadcast, select,
-    shapes, source, widened::Widened,
+    Buffer, Flow, Kernel, Plan, RankSet, Reduction, Scheme, Scratch, Steps, broadcast,
+    pipeline::{self, Shape},
+    select, shapes, source,
+    widened::Widened,
 };
 use allhands_transports::copy;
-use reduce_scatter_allgather::{Level, reduce_scatter_allgather};
+use reduce_scatter_allgather::reduce_scatter_allgather;
 
 pub(crate) async fn run(steps: &mut Steps<'_>, plan: Plan, reduction: &Reduction<'_>) -> Flow {
     let (topology, kernel) = (steps.topology, reduction.kernel);
     match plan.scheme {
-        Scheme::Slots => slots::one_shot(steps, plan.block, kernel, topology.all.size()).await,
+        Scheme::Slots => slots::one_shot(steps, plan.block, kernel, true).await,
         Scheme::SlicedSlots => slots::sliced(steps, plan.block, kernel).await,
         Scheme::PairInPlace => pair_in_place::pair_in_place(steps, plan.block, kernel).await,
-        _ if !topology.is_two_level() || reduction.ordered => {
+        _ if plan.is_pipeline() => pipeline::run(steps, plan, Shape::Whole, Some(reduction)).await,
+        _ if reduction.ordered || !topology.is_two_level() && plan.scheme != Scheme::Doubling => {
             over_links(steps, plan, &topology.all, kernel).await
         }
         _ => {
             let Some(mut widened) = Widened::new(steps, reduction)? else {
-                return two_level(steps, plan, reduction).await;
+                return in_parts(steps, plan, kernel).await;
             };
-            let reduction = widened.reduction;
+            let kernel = widened.reduction.kernel;
             for range in Widened::blocks(steps.output.len()) {
                 let wide = widened.load(steps, range.clone());
-                let plan = select::allreduce(topology, wide.len(), &reduction);
                 steps.follow(plan, wide.len());
-                two_level(&mut steps.over(None, wide), plan, &reduction).await?;
+                in_parts(&mut steps.over(None, wide), plan, kernel).await?;
                 widened.store(steps, range);
             }
             widened.end(steps);
@@ -50,31 +52,23 @@ async fn over_links(
 ) -> Flow {
     match plan.scheme {
         Scheme::OneShot => one_shot::one_shot(steps, team, kernel).await,
-        Scheme::Doubling => butterfly::butterfly(steps, team, kernel, false).await,
-        Scheme::Halving => butterfly::butterfly(steps, team, kernel, true).await,
-        _ => {
-            let level = Level { team: Some(team), owners: plan.fan, lag: plan.depth - 1 };
-            reduce_scatter_allgather(steps, &[level], plan.block * plan.fan, kernel).await
-        }
+        Scheme::Doubling => doubling::doubling(steps, team, kernel).await,
+        _ => reduce_scatter_allgather(steps, plan, team, kernel).await,
     }
 }
 
-/// Within each host, between hosts, and within each host again.
-async fn two_level(steps: &mut Steps<'_>, plan: Plan, reduction: &Reduction<'_>) -> Flow {
-    let (topology, kernel, bytes) = (steps.topology, reduction.kernel, steps.output.len());
-    if plan.scheme == Scheme::Chain {
-        let within = Level { team: Some(&topology.host), owners: plan.fan, lag: 1 };
-        let (team, hosts) = (topology.across.as_ref(), topology.hosts.len());
-        let across = Level { team, owners: hosts, lag: plan.depth - 1 };
-        return reduce_scatter_allgather(steps, &[within, across], plan.block * plan.fan, kernel)
-            .await;
+/// With partial results: within each host, between their first ranks, and within each host again.
+async fn in_parts(steps: &mut Steps<'_>, plan: Plan, kernel: &dyn Kernel) -> Flow {
+    let (topology, bytes) = (steps.topology, steps.output.len());
+    if !topology.is_two_level() {
+        return over_links(steps, plan, &topology.all, kernel).await;
     }
     let within = steps.follow(select::slots(topology), bytes);
-    slots::one_shot(steps, within.block, kernel, 1).await?;
+    slots::one_shot(steps, within.block, kernel, false).await?;
     steps.input = None;
-    if let Some(leaders) = topology.across.as_ref().filter(|_| topology.host.me == 0) {
+    if topology.host.me == 0 {
         steps.follow(plan, bytes);
-        over_links(steps, plan, leaders, kernel).await?;
+        over_links(steps, plan, &topology.leaders, kernel).await?;
     }
     steps.follow(within, bytes);
     broadcast::in_slots(steps, within.block, 0).await

@@ -44,11 +44,12 @@ fn fold(steps: &mut Steps<'_>, kernel: &dyn Kernel, range: Range<usize>, ranks: 
     kernel.fold(&mut steps.output[range], host.size(), &operand, ranks);
 }
 
+/// Unless the result `is_final`, only the first rank of the host gets it.
 pub(super) async fn one_shot(
     steps: &mut Steps<'_>,
     size: usize,
     kernel: &dyn Kernel,
-    ranks: usize,
+    is_final: bool,
 ) -> Flow {
     let (all, size) = (0..steps.output.len(), whole(size, kernel.width()));
     for range in (0..blocks(all.len(), size)).map(|index| block(&all, size, index)) {
@@ -59,7 +60,9 @@ pub(super) async fn one_shot(
         if steps.post(range.len())? {
             steps.meet().await?;
         }
-        fold(steps, kernel, range, ranks);
+        if is_final || steps.topology.host.me == 0 {
+            fold(steps, kernel, range, if is_final { steps.topology.all.size() } else { 1 });
+        }
     }
     Ok(())
 }

@@ -123,7 +123,7 @@ impl Group {
         let bytes = Some(self.encode(operation, &value)?);
         let length = bytes.as_ref().map_or(0, Vec::len);
         let mut merged = Merged { me, value: Some(value), bytes, merge };
-        let signature = Signature::new(operation).plan(select::MERGE);
+        let signature = Signature::new(operation).plan(select::BINOMIAL);
         let signature = root.map_or(signature, |root| signature.root(root));
         let call = self.begin(options, signature, operation, length).await?;
         let flow = async {

@@ -2,6 +2,7 @@
 
 mod arguments;
 mod calls;
+mod compression;
 mod memory;
 mod numbers;
 mod oracle;
@@ -16,6 +17,9 @@ use allhands::{
 use calls::Walk;
 use fastrand::Rng;
 use oracle::{Problem, bits};
+
+/// A rank a host.
+const LONE: Placement = Placement::Hosts(&[0, 1, 2, 3, 4]);
 
 /// How one group is set up.
 #[derive(Clone, Copy, Debug)]
@@ -83,6 +87,7 @@ fn several_placements() -> impl Iterator<Item = Placement> {
         .into_iter()
         .flat_map(|size| [Placement::Tcp(size), Placement::Shared(size)])
         .chain(MIXED)
+        .chain([LONE])
 }
 
 #[test]
@@ -97,7 +102,7 @@ fn every_call_type_and_algorithm_matches_the_oracle_over_shared_memory() {
 
 #[test]
 fn every_call_type_and_algorithm_matches_the_oracle_across_hosts() {
-    every_call_is_right(MIXED);
+    every_call_is_right(MIXED.into_iter().chain([LONE]));
 }
 
 #[test]

@@ -3,6 +3,10 @@
 //! A [`Plan`] depends only on what all ranks know, so all make the same one. The other choices here
 //! change nothing that is sent, and ranks may make them differently.
 
+mod network;
+#[cfg(test)]
+mod tests;
+
 use super::Topology;
 use crate::{
     reduce::Reduction,
@@ -22,7 +26,15 @@ const LEAST_SLICE: usize = 16 * KIB;
 
 /// Each part goes straight to where it belongs.
 pub(crate) const DIRECT: Plan = Plan::new(Scheme::Direct, 0);
-pub(crate) const MERGE: Plan = Plan { fan: 2, ..Plan::new(Scheme::Tree, 0) };
+pub(crate) const BINOMIAL: Plan = Plan { fan: 2, ..Plan::new(Scheme::Tree, 0) };
+
+/// Whether the choices of [`network`] apply. Those are for more than one machine, or for hosts that
+/// share memory, unless a test forces an algorithm.
+#[inline]
+fn is_networked(topology: &Topology) -> bool {
+    let usually = topology.multi_host || topology.is_two_level();
+    !topology.is_one_host() && topology.tuning.algorithm.map_or(usually, Algorithm::is_pipeline)
+}
 
 #[inline]
 pub(crate) fn allreduce(topology: &Topology, bytes: usize, reduction: &Reduction<'_>) -> Plan {
@@ -54,35 +66,30 @@ fn slots_allreduce(topology: &Topology, bytes: usize, reduction: &Reduction<'_>)
 }
 
 fn links_allreduce(topology: &Topology, bytes: usize, reduction: &Reduction<'_>) -> Plan {
-    let (two_level, forced) =
-        (topology.is_two_level() && !reduction.ordered, topology.tuning.algorithm);
-    let size = if two_level { topology.hosts.len() } else { topology.all.size() };
-    if two_level && forced.map_or(bytes > 128 * KIB, |it| it == Algorithm::ReduceScatterAllgather) {
-        // Each leader's share of a block, of which it holds one from every rank of its host.
-        let block = (piece(topology, size) * size).min(2 * piece(topology, topology.largest_host));
-        let depth = depth(topology, 2 * block);
-        return Plan { fan: topology.leaders, depth, ..Plan::new(Scheme::Chain, block) };
+    let whole = |scheme| Plan::new(scheme, 0);
+    if is_networked(topology) && !reduction.ordered {
+        return network::allreduce(topology, bytes, reduction);
     }
+    let two_level = topology.is_two_level() && !reduction.ordered;
+    let size = if two_level { topology.hosts.len() } else { topology.all.size() };
     let partials = reduction.allows_partials();
     let owned_by = |fan| {
         let block = piece(topology, size);
-        let depth = depth(topology, block * size);
+        let depth = if topology.multi_host { (IN_FLIGHT / block / size).clamp(2, 32) } else { 1 };
         Plan { fan, depth, ..Plan::new(Scheme::ReduceScatterAllgather, block) }
     };
-    let whole = |scheme| Plan::new(scheme, 0);
-    match forced {
+    match topology.tuning.algorithm {
         Some(Algorithm::OneShot) => whole(Scheme::OneShot),
         Some(Algorithm::ReduceBroadcast) => owned_by(1),
-        Some(Algorithm::Doubling) if partials => whole(Scheme::Doubling),
-        Some(Algorithm::Halving) if partials => whole(Scheme::Halving),
+        Some(Algorithm::Doubling) if !reduction.ordered => whole(Scheme::Doubling),
         Some(_) => owned_by(size),
         // Two ranks send the same bytes either way, so one step wins while they fit the cache.
         None if size == 2 && bytes <= 768 * KIB => whole(Scheme::OneShot),
         None if topology.is_oversubscribed() && size <= 16 && bytes <= 128 * KIB => owned_by(1),
         None if size <= 8 && bytes * (size - 1) <= 32 * KIB => whole(Scheme::OneShot),
         None if partials && bytes <= 16 * KIB => whole(Scheme::Doubling),
-        None if partials && size > 8 && bytes <= (size * 32 * KIB).min(4 * MIB) => {
-            whole(Scheme::Halving)
+        None if partials && topology.hosts.len() > 8 && bytes <= (size * 32 * KIB).min(4 * MIB) => {
+            network::halving(topology, bytes)
         }
         // More owners than can run at once would only add to what the caches must hold.
         None => {
@@ -103,12 +110,18 @@ pub(crate) fn allreduce_many(topology: &Topology) -> Plan {
 /// A reduction that allows no partial results gets a flat tree, whose root folds in rank order.
 #[inline]
 pub(crate) fn reduce(topology: &Topology, bytes: usize, reduction: &Reduction<'_>) -> Plan {
+    if is_networked(topology) && !reduction.ordered {
+        return network::reduce(topology, bytes);
+    }
     let size = topology.all.size();
     let fan = if reduction.allows_partials() { radix(topology, size, bytes) } else { size };
     Plan { fan, ..Plan::new(Scheme::Tree, piece(topology, size.min(fan + 1))) }
 }
 
-pub(crate) fn reduce_scatter(topology: &Topology) -> Plan {
+pub(crate) fn reduce_scatter(topology: &Topology, bytes: usize, reduction: &Reduction<'_>) -> Plan {
+    if is_networked(topology) && !reduction.ordered {
+        return network::reduce_scatter(topology, bytes, reduction);
+    }
     Plan::new(Scheme::Direct, piece(topology, topology.all.size()))
 }
 
@@ -125,6 +138,9 @@ pub(crate) fn scan(topology: &Topology, bytes: usize, reduction: &Reduction<'_>)
 
 #[inline]
 pub(crate) fn allgather(topology: &Topology, total: usize) -> Plan {
+    if is_networked(topology) {
+        return network::allgather(topology, total);
+    }
     let size = topology.all.size();
     let short = total <= size * KIB && size > 8
         || topology.is_oversubscribed() && size > 2 && total <= 64 * KIB;
@@ -134,8 +150,7 @@ pub(crate) fn allgather(topology: &Topology, total: usize) -> Plan {
     } else if topology.is_one_host() && size > 1 {
         slots(topology)
     } else {
-        let block = piece(topology, size);
-        Plan { depth: depth(topology, block * size), ..Plan::new(Scheme::Direct, block) }
+        Plan::new(Scheme::Direct, piece(topology, size))
     }
 }
 
@@ -153,12 +168,29 @@ pub(crate) fn broadcast(topology: &Topology, bytes: usize) -> Plan {
     }
 }
 
-/// Parts so short that a message costs more than all of them are broadcast.
+/// Whether parts of `total` bytes in all are passed along in log n steps, each `times` over.
+#[inline]
+fn relays(topology: &Topology, total: usize, times: usize) -> bool {
+    let usually = || is_networked(topology) && network::relays(topology, total, times);
+    topology.tuning.algorithm.map_or_else(usually, Algorithm::is_logarithmic)
+}
+
+#[inline]
+pub(crate) fn gather(topology: &Topology, total: usize) -> Plan {
+    if relays(topology, total, 1) { BINOMIAL } else { DIRECT }
+}
+
+/// On loopback a hop costs no more than a send, so there too the shortest parts go down a tree.
 #[inline]
 pub(crate) fn scatter(topology: &Topology, total: usize) -> Plan {
-    let size = topology.all.size();
-    let short = !topology.is_one_host() && total <= KIB && radix(topology, size, total) < size - 1;
-    if short { Plan::new(Scheme::Tree, 0) } else { DIRECT }
+    let is_tiny = !topology.multi_host && topology.hosts.len() > 3 && total <= KIB;
+    if is_tiny { BINOMIAL } else { gather(topology, total) }
+}
+
+#[inline]
+pub(crate) fn alltoall(topology: &Topology, total: usize) -> Plan {
+    let hops = topology.all.size().ilog2() as usize;
+    if relays(topology, total, hops / 2) { Plan::new(Scheme::Doubling, 0) } else { DIRECT }
 }
 
 /// Whole posts in a host's slots. Ranks that take turns on a core pay for every round.
@@ -183,18 +215,13 @@ fn piece(topology: &Topology, peers: usize) -> usize {
     topology.tuning.block.unwrap_or(usual).max(1)
 }
 
-/// How many blocks of `bytes` are in flight.
-fn depth(topology: &Topology, bytes: usize) -> usize {
-    if topology.multi_host { (IN_FLIGHT / bytes.max(1)).clamp(2, 32) } else { 1 }
-}
-
 /// The children of each rank in a tree of `size`. A chain sends each byte once, and a wide tree is shallow.
 #[inline]
 fn radix(topology: &Topology, size: usize, bytes: usize) -> usize {
     match topology.tuning.algorithm {
         Some(Algorithm::OneShot | Algorithm::ReduceBroadcast) => size,
         Some(Algorithm::Doubling | Algorithm::Halving) => 2,
-        Some(Algorithm::ReduceScatterAllgather) => 1,
+        Some(_) => 1,
         // On loopback a hop costs no more than a send, which takes the sender microseconds.
         None if bytes <= 16 * KIB && topology.largest_host == 1 && !topology.multi_host => 2,
         None if bytes <= 16 * KIB => 8,
@@ -203,11 +230,13 @@ fn radix(topology: &Topology, size: usize, bytes: usize) -> usize {
     }
 }
 
-/// The bytes that an alltoall swaps with one peer at a time, if it takes its peers one by one, which
-/// a network's latency would make slow.
+/// If a long alltoall takes its peers one by one: the bytes in a piece, and how many it awaits at once.
 #[inline]
-pub(crate) fn alltoall_piece(topology: &Topology, longest: usize) -> Option<usize> {
-    Some(piece(topology, 1)).filter(|&piece| !topology.multi_host && longest > piece)
+pub(crate) fn alltoall_pace(topology: &Topology, longest: usize) -> Option<(usize, usize)> {
+    if topology.multi_host && topology.tuning.block.is_none() {
+        return network::alltoall_pace(topology, longest);
+    }
+    Some((piece(topology, 1), 1)).filter(|&(piece, _)| longest > piece)
 }
 
 /// Whether an output of `bytes` is written past the caches, which it would only flush. `memcpy`

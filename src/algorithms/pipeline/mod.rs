@@ -1,0 +1,248 @@
+//! Reductions and allgathers between hosts, in which a byte crosses the network once a host, and a
+//! host hears from one other at a time.
+//!
+//! The buffer is dealt out to channels, and each has a leader on every host. The ranks of a host
+//! load their elements into the leader. The leaders run a reduce-scatter by the plan's
+//! [`schedule`], then an allgather, and each stores the results with the ranks of its host. A call
+//! that needs only one half skips the other. A host sends b (h - 1) / h bytes in each half.
+//!
+//! While one batch is between hosts, the next is loaded and the last is stored, a little at each step.
+
+mod layout;
+mod schedule;
+mod transfers;
+mod window;
+
+pub(crate) use layout::Shape;
+
+use super::{Buffer, Flow, Kernel, Plan, Reduction, Spans, Steps, shapes::block, source};
+use crate::types::{Format, Scalar, mix};
+use layout::{GENERATIONS, Layout, Piece, Store};
+use schedule::{Step, owners};
+use std::ops::Range;
+use window::Window;
+
+/// The most scratch that transfers land in, which is enough for 2 GB/s at 2 ms.
+const CELLS: usize = 4 << 20;
+
+/// What is kept from call to call, so that a warm one allocates nothing.
+#[derive(Default)]
+struct Kept {
+    window: Window,
+    schedule: Vec<Step>,
+    /// For each block that this rank keeps, what [`Layout::pack`] gives.
+    starts: Vec<usize>,
+}
+
+struct Pipeline<'a, 'b> {
+    steps: &'a mut Steps<'b>,
+    layout: Layout<'a>,
+    window: &'a mut Window,
+    /// What combines the sums, unless the call is an allgather.
+    kernel: Option<&'a dyn Kernel>,
+    /// The formats of the call's own elements, and of partial results between hosts.
+    own: Format,
+    partials: Format,
+    /// The blocks during the reduce-scatter, and during the allgather.
+    sums: Store,
+    results: Store,
+    /// Where the buffer of this rank's part, if it has one, starts within the whole.
+    origin: usize,
+    /// Changes with each use, for random rounding.
+    seed: u64,
+}
+
+/// One channel's part of a batch.
+#[derive(Clone, Copy)]
+struct Block<'a> {
+    batch: usize,
+    channel: usize,
+    /// If this rank is its leader: its number among the blocks that are kept, and its packed slices.
+    kept: Option<(usize, &'a [usize])>,
+}
+
+/// An allreduce, a reduce-scatter or a reduce, by the `shape`. With no `reduction`, an allgather.
+pub(crate) async fn run(
+    steps: &mut Steps<'_>,
+    plan: Plan,
+    shape: Shape<'_>,
+    reduction: Option<&Reduction<'_>>,
+) -> Flow {
+    let mut kept: Box<Kept> =
+        steps.engine.kept.take().and_then(|kept| kept.downcast().ok()).unwrap_or_default();
+    let Kept { window, schedule, starts } = &mut *kept;
+    let (topology, hosts) = (steps.topology, steps.topology.hosts.len());
+    let (me, home) = (topology.all.me, topology.home());
+    schedule::fill(schedule, plan, hosts);
+    let one_slice_a_step = schedule.iter().all(|step| step.far.len() == 1);
+    let mut pipeline = Pipeline::new(steps, plan, shape, reduction, window, one_slice_a_step)?;
+    let (batches, channels) = (pipeline.layout.batches, pipeline.layout.channels);
+    let (reduces, gathers) = (reduction.is_some(), pipeline.gathers());
+    let count = schedule.len() * (usize::from(reduces) + usize::from(gathers));
+    let led = pipeline.led();
+    starts.clear();
+    starts.resize(led * GENERATIONS * (hosts + 1), 0);
+
+    for time in 0..batches + 2 {
+        let [next, current, last] =
+            [0, 1, 2].map(|age| time.checked_sub(age).filter(|&batch| batch < batches));
+        let number = |batch: usize, led_before: usize| batch % GENERATIONS * led + led_before;
+        let table = |number: usize| number * (hosts + 1)..(number + 1) * (hosts + 1);
+        let layout = pipeline.layout;
+        let leads = |channel: &usize| layout.leader(home, *channel) == me;
+        if let Some(batch) = next {
+            for (before, channel) in (0..channels).filter(leads).enumerate() {
+                layout.pack(batch, channel, &mut starts[table(number(batch, before))]);
+            }
+        }
+        let starts = &*starts;
+        let blocks = |batch: Option<usize>| {
+            let mut before = 0..;
+            (0..channels).map_while(move |channel| {
+                let batch = batch?;
+                let number =
+                    leads(&channel).then(|| before.next()).flatten().map(|it| number(batch, it));
+                Some(Block { batch, channel, kept: number.map(|it| (it, &starts[table(it)])) })
+            })
+        };
+        for index in 0..count {
+            let slices = index * hosts / count..(index + 1) * hosts / count;
+            for block in blocks(next.filter(|_| reduces)) {
+                pipeline.load(block, slices.clone()).await?;
+            }
+            let left = count - 1 - index;
+            for block in blocks(current).filter(|block| block.kept.is_some()) {
+                if reduces && index < schedule.len() {
+                    pipeline.reduce(block, &schedule[index], index + 1 == schedule.len()).await?;
+                    continue;
+                }
+                if left + 1 == schedule.len() {
+                    pipeline.turn(block).await?;
+                }
+                pipeline.gather(block, &schedule[left]).await?;
+            }
+            for block in blocks(last) {
+                pipeline.store(block, slices.clone()).await?;
+            }
+        }
+    }
+    pipeline.retire(pipeline.window.len()).await?;
+    steps.engine.kept = Some(kept);
+    steps.finish().await
+}
+
+impl<'a, 'b> Pipeline<'a, 'b> {
+    fn new(
+        steps: &'a mut Steps<'b>,
+        plan: Plan,
+        shape: Shape<'a>,
+        reduction: Option<&'a Reduction<'a>>,
+        window: &'a mut Window,
+        one_slice_a_step: bool,
+    ) -> Flow<Self> {
+        let (topology, me) = (steps.topology, steps.topology.all.me);
+        let scalar = reduction.and_then(|it| it.built_in).map_or(Scalar::U8, |(scalar, _)| scalar);
+        let in_f32 = scalar.is_half() || plan.wire.is_some();
+        let kernel =
+            reduction.map(|it| it.in_f32().filter(|_| in_f32).map_or(it.kernel, |it| it.kernel));
+        let (own, sums) =
+            (Format::Plain(scalar), Format::Plain(if in_f32 { Scalar::F32 } else { scalar }));
+        // An allgather's input and a reduce-scatter's output are this rank's part alone.
+        let (bytes, origin) = match shape {
+            Shape::Parts(spans) => {
+                let origin = if steps.input.is_some() { spans.of(me).start } else { 0 };
+                (spans.across(0..topology.all.size()).len(), origin)
+            }
+            _ => (steps.output.len(), 0),
+        };
+        // A piece of half floats is twice as long as sums.
+        let piece = if scalar.is_half() { plan.piece / 2 } else { plan.piece };
+        let layout = Layout::new(topology, Plan { piece, ..plan }, shape, bytes, scalar.width());
+        let seed = mix(mix(0, steps.engine.phase), me as u64);
+        let [sums, results] =
+            [sums, plan.wire.unwrap_or(own)].map(|format| Store { format, scratch: None });
+        let partials = plan.wire.unwrap_or(sums.format);
+        let mut this =
+            Self { steps, layout, window, kernel, own, partials, sums, results, origin, seed };
+
+        // A store is the output itself wherever that has the right format and order.
+        let (blocks, mut end) = (this.led() * layout.batches.min(GENERATIONS), 0);
+        let sums_apart = kernel.is_some() && (sums.format != own || !layout.is_contiguous());
+        let results_apart = this.gathers()
+            && (results.format != own || !(layout.is_contiguous() || one_slice_a_step));
+        for (store, _) in [(&mut this.sums, sums_apart), (&mut this.results, results_apart)]
+            .into_iter()
+            .filter(|it| it.1)
+        {
+            let stride = store.format.bytes(layout.block()).next_multiple_of(64);
+            store.scratch = Some((end, stride));
+            end += blocks * stride;
+        }
+        // A cell holds a piece from each other rank of the host, or one each way between hosts.
+        let operands = if kernel.is_some() && blocks > 0 { topology.host.size() + 1 } else { 0 };
+        let room =
+            |count| operands * sums.format.bytes(count).max(own.bytes(count)).next_multiple_of(64);
+        let cells =
+            room(blocks * layout.block()).min(CELLS).max(room(layout.piece.min(layout.block())));
+        this.window.open(
+            end..end + cells,
+            plan.depth.saturating_mul(plan.piece),
+            this.steps.ticket,
+        );
+        this.steps.reserve(end + cells)?;
+        Ok(this)
+    }
+
+    fn gathers(&self) -> bool {
+        self.kernel.is_none() || self.layout.is_contiguous()
+    }
+
+    /// How many channels this rank leads.
+    fn led(&self) -> usize {
+        let (layout, topology) = (&self.layout, self.steps.topology);
+        (0..layout.channels)
+            .filter(|&it| layout.leader(topology.home(), it) == topology.all.me)
+            .count()
+    }
+
+    /// The pieces in which some slices of a block move within a host.
+    fn local<'c>(
+        &self,
+        block: Block<'c>,
+        slices: Range<usize>,
+    ) -> impl Iterator<Item = Piece> + use<'a, 'c> {
+        let (layout, end) = (self.layout, slices.end);
+        let joined = if layout.is_contiguous() { slices.len().max(1) } else { 1 };
+        slices.step_by(joined).flat_map(move |first| {
+            let slice = |host| layout.slice(block.batch, block.channel, host);
+            let (own, last) = (slice(first).start, end.min(first + joined) - 1);
+            let packed = block.kept.map_or(0, |(_, starts)| starts[first]);
+            let run = Piece { own, packed, count: slice(last).end - own };
+            layout.pieces(run, block.batch == 0 && first == 0)
+        })
+    }
+
+    /// The pieces in which some slices, numbered from this host's, move between hosts.
+    fn remote<'c>(
+        &self,
+        block: Block<'c>,
+        slices: Range<usize>,
+    ) -> impl DoubleEndedIterator<Item = Piece> + use<'a, 'c> {
+        let (layout, topology) = (self.layout, self.steps.topology);
+        let starts = block.kept.map_or(&[][..], |(_, starts)| starts);
+        let runs = owners(slices, topology.home(), topology.hosts.len());
+        runs.into_iter().filter(|run| !run.is_empty()).flat_map(move |run| {
+            let own = layout.slice(block.batch, block.channel, run.start).start;
+            let (packed, end) = (starts[run.start], starts[run.end]);
+            // The first batch sends even nothing, so that every neighbour sees the call's head.
+            layout.pieces(Piece { own, packed, count: end - packed }, block.batch == 0)
+        })
+    }
+
+    /// The leaders of the block's channel on the hosts so far ahead, and so far behind.
+    fn neighbours(&self, block: Block<'_>, distance: usize) -> [usize; 2] {
+        let (home, hosts) = (self.steps.topology.home(), self.steps.topology.hosts.len());
+        [distance, hosts - distance]
+            .map(|it| self.layout.leader((home + it) % hosts, block.channel))
+    }
+}

@@ -1,0 +1,262 @@
+//! The stages that a block goes through.
+
+use super::{
+    Block,
+    Buffer::*,
+    Flow, Pipeline, Steps,
+    layout::Piece,
+    schedule::Step,
+    source,
+    window::{Area, Task, Unit},
+};
+use crate::{
+    reduce::{accumulate, convert},
+    types::{Format, mix},
+};
+use std::ops::Range;
+
+impl Pipeline<'_, '_> {
+    /// The ranks of a host combine some slices into the leader's sums.
+    pub(super) async fn load(&mut self, block: Block<'_>, slices: Range<usize>) -> Flow {
+        let topology = self.steps.topology;
+        let is_loaded =
+            topology.host.size() == 1 && self.sums.scratch.is_none() && self.steps.input.is_none();
+        for piece in self.local(block, if is_loaded { 0..0 } else { slices }) {
+            let own = self.bytes(piece);
+            let Some((number, _)) = block.kept else {
+                self.begin(Unit::IDLE).await?;
+                self.steps.send_stamped(
+                    self.layout.leader(topology.home(), block.channel),
+                    Input,
+                    own,
+                );
+                continue;
+            };
+            let count = piece.count.next_multiple_of(self.layout.granule);
+            let writes = self.sums.area(number, Piece { count, ..piece });
+            let cell =
+                self.window.cell((topology.host.size() - 1) * own.len().next_multiple_of(64));
+            let landings = landings(&cell, own.len());
+            self.begin(Unit { cell, writes, task: Task::Load(own), ..Unit::IDLE }).await?;
+            for ((_, mate), landing) in topology.host.others().zip(landings) {
+                self.steps.recv(mate, Scratch, landing);
+            }
+        }
+        Ok(())
+    }
+
+    /// A step of the reduce-scatter. It starts from the end, since the next step sends that on.
+    pub(super) async fn reduce(&mut self, block: Block<'_>, step: &Step, is_last: bool) -> Flow {
+        let ([ahead, behind], number) = (self.neighbours(block, step.distance), block.number());
+        let ranks = if is_last { self.steps.topology.all.size() } else { 1 };
+        let (far, near) = (self.remote(block, step.far.clone()), self.remote(block, step.near()));
+        for (sent, received) in side_by_side(far.rev(), near.rev()) {
+            let [reads, writes] =
+                [sent, received].map(|it| self.sums.area(number, it.unwrap_or_default()));
+            let [leaving, awaited] =
+                [sent, received].map(|it| self.partials.bytes(it.map_or(0, |it| it.count)));
+            let (encodes, gap) = (self.partials != self.sums.format, awaited.next_multiple_of(64));
+            let cell = self.window.cell(gap + if encodes { leaving } else { 0 });
+            let (landing, encoded) =
+                (cell.1.start..cell.1.start + awaited, cell.1.start + gap..cell.1.end);
+            let mut outgoing = reads.clone();
+            self.begin(Unit { cell, reads, writes, task: Task::Add { ranks }, awaited }).await?;
+            if let Some(sent) = sent {
+                if encodes {
+                    let sums = std::mem::replace(&mut outgoing, Area(Scratch, encoded));
+                    self.convert(
+                        (sums, self.sums.format),
+                        (outgoing.clone(), self.partials),
+                        sent.count,
+                    );
+                }
+                self.steps.send_stamped(ahead, outgoing.0, outgoing.1);
+            }
+            if received.is_some() {
+                self.steps.recv(behind, Scratch, landing);
+            }
+        }
+        Ok(())
+    }
+
+    /// This host's slice becomes a result. Its bytes are passed on as they are, so all ranks get the same.
+    pub(super) async fn turn(&mut self, block: Block<'_>) -> Flow {
+        for piece in self.remote(block, 0..1).rev().filter(|piece| piece.count > 0) {
+            let (reads, format) = match self.kernel {
+                Some(_) => (self.sums.area(block.number(), piece), self.sums.format),
+                None => (Area(Input, self.part(piece)), self.own),
+            };
+            let writes = self.results.area(block.number(), piece);
+            if reads != writes {
+                let unit = Unit { reads, writes, ..Unit::IDLE };
+                self.retire(self.window.blockers(&unit)).await?;
+                self.convert((unit.reads, format), (unit.writes, self.results.format), piece.count);
+            }
+        }
+        Ok(())
+    }
+
+    /// A step of the allgather.
+    pub(super) async fn gather(&mut self, block: Block<'_>, step: &Step) -> Flow {
+        let ([ahead, behind], number) = (self.neighbours(block, step.distance), block.number());
+        let (near, far) = (self.remote(block, step.near()), self.remote(block, step.far.clone()));
+        for (sent, received) in side_by_side(near, far) {
+            let areas =
+                [sent, received].map(|it| self.results.area(number, it.unwrap_or_default()));
+            let [reads, writes] = areas.clone();
+            self.begin(Unit { awaited: writes.1.len(), reads, writes, ..Unit::IDLE }).await?;
+            let [outgoing, incoming] = areas;
+            if sent.is_some() {
+                self.steps.send_stamped(behind, outgoing.0, outgoing.1);
+            }
+            if received.is_some() {
+                self.steps.recv(ahead, incoming.0, incoming.1);
+            }
+        }
+        Ok(())
+    }
+
+    /// The results of some slices reach the outputs of those ranks of the host that get them.
+    pub(super) async fn store(&mut self, block: Block<'_>, slices: Range<usize>) -> Flow {
+        let (topology, home) = (self.steps.topology, self.steps.topology.home());
+        if !self.gathers() {
+            // Only the leader's own slice is a result.
+            let is_own = block.kept.is_some() && slices.contains(&home);
+            for piece in
+                self.local(block, home..home + usize::from(is_own)).filter(|it| it.count > 0)
+            {
+                let unit = Unit { reads: self.sums.area(block.number(), piece), ..Unit::IDLE };
+                self.retire(self.window.blockers(&unit)).await?;
+                let output = (Area(Output, self.part(piece)), self.own);
+                self.convert((unit.reads, self.sums.format), output, piece.count);
+            }
+            return Ok(());
+        }
+        let is_stored = topology.host.size() == 1 && self.results.scratch.is_none();
+        for piece in self.local(block, if is_stored { 0..0 } else { slices }) {
+            let own = self.bytes(piece);
+            let Some((number, _)) = block.kept else {
+                self.begin(Unit::IDLE).await?;
+                self.steps.recv(self.layout.leader(home, block.channel), Output, own);
+                continue;
+            };
+            let results = self.results.area(number, piece);
+            self.begin(Unit { reads: results.clone(), ..Unit::IDLE }).await?;
+            let output = (Area(Output, own.clone()), self.own);
+            self.convert((results, self.results.format), output, piece.count);
+            for (_, mate) in topology.host.others() {
+                self.steps.send_stamped(mate, Output, own.clone());
+            }
+        }
+        Ok(())
+    }
+
+    /// Waits for what `unit` must wait for. The transfers that are queued next are its own.
+    async fn begin(&mut self, unit: Unit) -> Flow {
+        self.retire(self.window.blockers(&unit)).await?;
+        self.steps.ticket = self.window.push(unit);
+        Ok(())
+    }
+
+    /// Ends so many of the oldest units.
+    pub(super) async fn retire(&mut self, count: usize) -> Flow {
+        for _ in 0..count {
+            let Some((ticket, unit)) = self.window.pop() else { break };
+            self.steps.wait(ticket).await?;
+            // An empty buffer need not be aligned.
+            if !unit.writes.1.is_empty() {
+                self.perform(unit);
+            }
+        }
+        Ok(())
+    }
+
+    fn perform(&mut self, Unit { cell, writes, task, .. }: Unit) {
+        let sums = self.sums.format;
+        match task {
+            Task::None => {}
+            Task::Add { ranks } => {
+                let landing = cell.1.start
+                    ..cell.1.start + self.partials.bytes(writes.1.len() / sums.bytes(1));
+                self.add((landing, self.partials), writes, ranks);
+            }
+            Task::Load(own) => {
+                let (count, length) = (own.len() / self.layout.width, own.len());
+                let (end, padded) = (writes.1.start + sums.bytes(count), writes.1.end);
+                let writes = Area(writes.0, writes.1.start..end);
+                if end < padded {
+                    self.steps.engine.scratch.bytes()[end..padded].fill(0);
+                }
+                self.convert((Area(Input, own), self.own), (writes.clone(), sums), count);
+                for landing in landings(&cell, length).take(self.steps.topology.host.size() - 1) {
+                    self.add((landing, self.own), writes.clone(), 1);
+                }
+            }
+        }
+    }
+
+    fn add(&mut self, (landing, format): (Range<usize>, Format), sums: Area, ranks: usize) {
+        if let (Some(kernel), Some((from, to))) =
+            (self.kernel, borrow(self.steps, Area(Scratch, landing), sums))
+        {
+            accumulate(kernel, (from, format), (to, self.sums.format), ranks);
+        }
+    }
+
+    fn convert(&mut self, from: (Area, Format), to: (Area, Format), count: usize) {
+        self.seed = mix(self.seed, 1);
+        if let Some(bytes) = borrow(self.steps, from.0, to.0).filter(|_| count > 0) {
+            convert((bytes.0, from.1), (bytes.1, to.1), count, (self.seed >> 32) as u32);
+        }
+    }
+
+    /// A piece's bytes in the whole buffer.
+    fn bytes(&self, piece: Piece) -> Range<usize> {
+        self.own.bytes(piece.own)..self.own.bytes(piece.own + piece.count)
+    }
+
+    /// The same, in the buffer that has this rank's part.
+    fn part(&self, piece: Piece) -> Range<usize> {
+        let bytes = self.bytes(piece);
+        bytes.start - self.origin..bytes.end - self.origin
+    }
+}
+
+impl Block<'_> {
+    fn number(&self) -> usize {
+        self.kept.expect("only a block's leader works on it").0
+    }
+}
+
+/// Where the pieces of the other ranks of a host lie in a cell.
+fn landings(cell: &Area, length: usize) -> impl Iterator<Item = Range<usize>> + use<> {
+    let (start, stride) = (cell.1.start, length.next_multiple_of(64));
+    (0..).map(move |index| start + index * stride..start + index * stride + length)
+}
+
+/// Like `zip`, until both have ended.
+fn side_by_side<T>(
+    mut one: impl Iterator<Item = T>,
+    mut other: impl Iterator<Item = T>,
+) -> impl Iterator<Item = (Option<T>, Option<T>)> {
+    std::iter::from_fn(move || {
+        Some((one.next(), other.next())).filter(|it| it.0.is_some() || it.1.is_some())
+    })
+}
+
+/// The bytes of two areas, unless they are the same ones.
+fn borrow<'a>(steps: &'a mut Steps<'_>, from: Area, to: Area) -> Option<(&'a [u8], &'a mut [u8])> {
+    let Steps { engine, input, output, .. } = steps;
+    let scratch = engine.scratch.bytes();
+    match (from.0, to.0) {
+        (Scratch, Scratch) => {
+            let [from, to] = scratch.get_disjoint_mut([from.1, to.1]).ok()?;
+            Some((from, to))
+        }
+        (Scratch, _) => Some((&scratch[from.1], &mut output[to.1])),
+        (Input, Scratch) => Some((source(input, output, from.1), &mut scratch[to.1])),
+        (Output, Scratch) => Some((&output[from.1], &mut scratch[to.1])),
+        (Input, _) => Some((&input.as_ref()?[from.1], &mut output[to.1])),
+        (Output, _) => None,
+    }
+}

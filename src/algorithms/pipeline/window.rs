@@ -1,0 +1,117 @@
+//! The transfers in flight, and what a new one must wait for.
+//!
+//! The pipeline is written as if each unit of work ended before the next began. Here they overlap
+//! instead: a unit waits only for older ones that touch its bytes, and units end in the order in
+//! which they began. All ranks begin theirs in one order and wait only for older ones, so there can
+//! be no deadlock, however little a link holds.
+
+use super::Buffer;
+use std::{collections::VecDeque, ops::Range};
+
+/// The most units in flight.
+const UNITS: usize = 64;
+
+/// Some bytes of one of a call's buffers.
+#[derive(Debug, Clone, PartialEq)]
+pub(super) struct Area(pub Buffer, pub Range<usize>);
+
+impl Area {
+    pub const NONE: Self = Self(Buffer::Scratch, 0..0);
+
+    fn overlaps(&self, other: &Self) -> bool {
+        self.0 == other.0 && self.1.start.max(other.1.start) < self.1.end.min(other.1.end)
+    }
+}
+
+/// What a unit does to the bytes that it writes, once its transfers are done.
+#[derive(Debug, Clone)]
+pub(super) enum Task {
+    /// Nothing: a transfer or the caller writes them, at any time.
+    None,
+    /// Sets them to this rank's elements at this part of the input, combined with those of the other
+    /// ranks of its host, which are in the cell.
+    Load(Range<usize>),
+    /// Adds the partial results at the start of the cell. A mean then divides by so many ranks.
+    Add { ranks: usize },
+}
+
+#[derive(Debug, Clone)]
+pub(super) struct Unit {
+    /// Part of the scratch that is the unit's own while it is in flight.
+    pub cell: Area,
+    pub reads: Area,
+    pub writes: Area,
+    pub task: Task,
+    /// The bytes that it awaits from another host.
+    pub awaited: usize,
+}
+
+impl Unit {
+    pub const IDLE: Self = Self {
+        cell: Area::NONE,
+        reads: Area::NONE,
+        writes: Area::NONE,
+        task: Task::None,
+        awaited: 0,
+    };
+
+    fn waits_for(&self, older: &Self) -> bool {
+        let writes_early = matches!(self.task, Task::None);
+        self.cell.overlaps(&older.cell)
+            || self.reads.overlaps(&older.writes)
+            || writes_early
+                && [&older.reads, &older.writes].iter().any(|it| self.writes.overlaps(it))
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Window {
+    units: VecDeque<Unit>,
+    /// The ticket of the oldest.
+    first: usize,
+    /// Where cells lie in the scratch, and where the next one starts.
+    cells: Range<usize>,
+    next: usize,
+    /// The most bytes that may be awaited from other hosts before more is sent.
+    pace: usize,
+}
+
+impl Window {
+    pub fn open(&mut self, cells: Range<usize>, pace: usize, ticket: usize) {
+        self.units.clear();
+        self.units.reserve(UNITS);
+        (self.first, self.next, self.cells, self.pace) = (ticket, cells.start, cells, pace);
+    }
+
+    pub fn cell(&mut self, bytes: usize) -> Area {
+        let start = if self.next + bytes > self.cells.end { self.cells.start } else { self.next };
+        self.next = (start + bytes).next_multiple_of(64);
+        Area(Buffer::Scratch, start..start + bytes)
+    }
+
+    pub fn len(&self) -> usize {
+        self.units.len()
+    }
+
+    /// How many of the oldest units must end before `unit` can begin.
+    pub fn blockers(&self, unit: &Unit) -> usize {
+        let mut awaited = unit.awaited;
+        let last = self.units.iter().rposition(|older| {
+            awaited += older.awaited;
+            unit.waits_for(older) || unit.awaited > 0 && awaited > self.pace
+        });
+        last.map_or(0, |last| last + 1).max((self.units.len() + 1).saturating_sub(UNITS))
+    }
+
+    /// Gives the unit's ticket.
+    pub fn push(&mut self, unit: Unit) -> usize {
+        self.units.push_back(unit);
+        self.first + self.units.len() - 1
+    }
+
+    pub fn pop(&mut self) -> Option<(usize, Unit)> {
+        let oldest = (self.first, self.units.pop_front()?);
+        self.first += 1;
+        Some(oldest)
+    }
+}

@@ -1,0 +1,119 @@
+//! Floats as bytes, with a scale for each group of them. The loops have no branches, so that they
+//! are vectorised.
+
+use crate::types::Format;
+use multiversion::multiversion;
+
+const GROUP: usize = Format::GROUP;
+const GROUP_BYTES: usize = Format::GROUP_BYTES;
+/// The code of a group's greatest finite magnitude. Those beyond it are the infinities and NaN.
+const TOP: i32 = 126;
+const INFINITY: i32 = 127;
+const NAN: i32 = -128;
+/// The bits after the point that decide how a value is rounded.
+const FRACTION: u32 = 15;
+
+/// Rounds each value up with a chance equal to its fraction, so that errors cancel in the long run.
+/// There must be whole groups.
+#[multiversion(targets("x86_64+avx512f+avx512bw+avx512dq+avx512vl", "x86_64+avx2"))]
+pub(super) fn encode(values: &[f32], bytes: &mut [u8], seed: u32) {
+    // Adding this leaves a number below 2^22, rounded to a whole one, in the low bits.
+    const ROUNDER: f32 = 12_582_912.0;
+    let groups = values.as_chunks::<GROUP>().0.iter().zip(bytes.as_chunks_mut::<GROUP_BYTES>().0);
+    for (group, (values, bytes)) in groups.enumerate() {
+        let mut greatest = 0;
+        for value in values {
+            let magnitude = value.abs().to_bits();
+            greatest =
+                greatest.max(if magnitude < f32::INFINITY.to_bits() { magnitude } else { 0 });
+        }
+        // Between these, neither the inverse nor the greatest value overflows.
+        let scale = (f32::from_bits(greatest) / TOP as f32).clamp(f32::MIN_POSITIVE, 2.7e36);
+        let (inverse, first) = (scale.recip(), seed.wrapping_add((group * GROUP) as u32));
+        let (head, codes) = bytes.split_at_mut(size_of::<f32>());
+        head.copy_from_slice(&scale.to_ne_bytes());
+        for index in 0..GROUP {
+            let value = values[index];
+            let shifted = value * inverse * (1 << FRACTION) as f32 + ROUNDER;
+            let fixed = shifted.to_bits().wrapping_sub(ROUNDER.to_bits());
+            let chance = noise(first.wrapping_add(index as u32)) >> (u32::BITS - FRACTION);
+            let finite = (fixed.wrapping_add(chance) as i32 >> FRACTION).clamp(-TOP, TOP);
+            let infinite = if value > 0.0 { INFINITY } else { -INFINITY };
+            let special = if value.is_nan() { NAN } else { infinite };
+            codes[index] = if value.abs() < f32::INFINITY { finite } else { special } as u8;
+        }
+    }
+}
+
+/// Fills as many groups of `values` as there are in `bytes`.
+#[multiversion(targets("x86_64+avx512f+avx512bw+avx512dq+avx512vl", "x86_64+avx2"))]
+pub(super) fn decode(bytes: &[u8], values: &mut [f32]) {
+    let groups = bytes.as_chunks::<GROUP_BYTES>().0.iter().zip(values.as_chunks_mut::<GROUP>().0);
+    for (bytes, values) in groups {
+        let (head, codes) = bytes.split_at(size_of::<f32>());
+        let scale: f32 = bytemuck::pod_read_unaligned(head);
+        for index in 0..GROUP {
+            let code = i32::from(codes[index] as i8);
+            let value = code as f32 * if code.abs() == INFINITY { f32::INFINITY } else { scale };
+            values[index] = if code == NAN { f32::NAN } else { value };
+        }
+    }
+}
+
+/// A hash of a counter, whose upper bits look random.
+#[inline(always)]
+fn noise(counter: u32) -> u32 {
+    let mixed = counter.wrapping_mul(0x9e37_79b1);
+    (mixed ^ mixed >> 15).wrapping_mul(0x85eb_ca6b)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn round_trip(values: &[f32; GROUP], seed: u32) -> [f32; GROUP] {
+        let (mut bytes, mut back) = ([0; GROUP_BYTES], [0.0; GROUP]);
+        encode(values, &mut bytes, seed);
+        decode(&bytes, &mut back);
+        back
+    }
+
+    #[test]
+    fn a_rounding_is_within_one_step_at_any_magnitude() {
+        let mut random = fastrand::Rng::with_seed(1);
+        for greatest in (-120..=127).map(|power| 2f32.powi(power)).chain([f32::MAX]) {
+            let mut values = [(); GROUP].map(|()| (2.0 * random.f32() - 1.0) * greatest);
+            values[..2].copy_from_slice(&[-greatest, 0.0]);
+            let (back, step) =
+                (round_trip(&values, random.u32(..)), (greatest / 126.0).max(f32::MIN_POSITIVE));
+            assert!(
+                values.iter().zip(back).all(|(value, back)| (value - back).abs() <= step * 1.001)
+            );
+            assert_eq!(back[1], 0.0);
+        }
+    }
+
+    #[test]
+    fn roundings_cancel_in_the_long_run() {
+        let mut random = fastrand::Rng::with_seed(2);
+        // The step is 1, and the second value is too small to ever round to the nearest upwards.
+        let mut values = [(); GROUP].map(|()| 200.0 * random.f32() - 100.0);
+        values[..2].copy_from_slice(&[126.0, 0.1]);
+        let (mut totals, runs) = ([0.0; GROUP], 10_000);
+        for back in (0..runs).map(|_| round_trip(&values, random.u32(..))) {
+            totals.iter_mut().zip(back).for_each(|(total, back)| *total += f64::from(back));
+        }
+        // That is five standard deviations.
+        let is_close =
+            |(total, value): (f64, f32)| (total / f64::from(runs) - f64::from(value)).abs() < 0.025;
+        assert!(totals.into_iter().zip(values).all(is_close));
+    }
+
+    #[test]
+    fn nan_and_infinity_come_through_and_spare_their_neighbours() {
+        let mut values = [126.0; GROUP];
+        values[..3].copy_from_slice(&[-f32::NAN, f32::INFINITY, f32::NEG_INFINITY]);
+        let back = round_trip(&values, 3);
+        assert!(back[0].is_nan() && back[1..] == values[1..]);
+    }
+}
