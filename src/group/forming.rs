@@ -116,7 +116,7 @@ impl Group {
         activities.enter(Signature::new(Operation::Connect), group.usual.limit);
         activities.end();
         group.number = 1;
-        let mates = group.topology.host.ranks.clone();
+        let mates = group.topology.host.ranks.to_vec();
         let setup =
             (mates.len() > 1).then(|| SegmentSetup::new(group.scope().clone(), mates, false));
         group.engine.unattached = setup.clone();
@@ -168,14 +168,18 @@ impl Group {
     pub(super) async fn connect(&mut self) -> Result<()> {
         let limit = Some(Limit::connecting(self.context.settings.connect_timeout));
         let signature = Signature::new(Operation::Connect);
-        let outcome =
-            match self.enter(Options { limit, label: None }, signature, Operation::Connect, 0) {
-                Ok(call) => {
-                    let flow = call.group.link_up().await;
-                    call.finish(flow).await
-                }
-                Err(error) => Err(error),
-            };
+        let outcome = match self.enter(
+            Options { limit, ..Options::default() },
+            signature,
+            Operation::Connect,
+            0,
+        ) {
+            Ok(call) => {
+                let flow = call.group.link_up().await;
+                call.finish(flow).await
+            }
+            Err(error) => Err(error),
+        };
         if outcome.is_err() {
             self.scope().monitor.linger().await;
         }
@@ -232,7 +236,7 @@ impl Group {
     /// The last step of forming: starts to take messages and to record, beside other `services`.
     fn open(&mut self, services: impl Future<Output = ()> + Send + 'static) -> Result<()> {
         let (scope, settings) = (self.scope().clone(), &self.context.settings);
-        let messages = self.queues.clone().serve(self.topology.host.ranks.clone());
+        let messages = self.queues.clone().serve(self.topology.host.ranks.to_vec());
         scope.spawn(async move {
             tokio::join!(messages, services);
         });

@@ -156,7 +156,8 @@ impl Group {
             return if call.finish_now() { Ok(none) } else { call.finish(Ok(none)).await };
         }
         let label = engine.waiting.label.clone();
-        let caller = call.group.caller(operation.name(), Options { limit, label });
+        let caller =
+            call.group.caller(operation.name(), Options { limit, label, compression: None });
         let pattern = wanted.as_ref().map(|it| Pattern { from: it.from, tag: Some(tag) });
         let mut target = Target::new(wanted.and_then(|it| it.buffer), true);
         let receive = pattern.map(|pattern| (pattern, &mut target as &mut dyn Sink));

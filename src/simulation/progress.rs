@@ -11,6 +11,7 @@ use crate::{
     topology::Topology,
     types::{Bytes, Plan, Source, Target, mix},
 };
+use allhands_transports::shared::ShmSlots;
 use std::{
     any::Any,
     cell::RefCell,
@@ -41,7 +42,8 @@ enum Content {
 
 /// What is on its way, each with its count of steps, and the bytes in all of it.
 type Link = (VecDeque<(Content, usize)>, usize);
-type Post = (Rc<[u8]>, usize);
+/// A member's parts, of which a whole post is the first, and its count of steps.
+type Post = (Rc<[Vec<u8>]>, usize);
 
 #[derive(Default)]
 pub(crate) struct World {
@@ -96,7 +98,8 @@ pub(crate) struct Engine {
 impl Engine {
     pub fn new(world: Rc<RefCell<World>>, topology: &Topology) -> Self {
         let (scratch, spare, peers, kept, counts, queues, phases) = Default::default();
-        let slots = (topology.host.size() > 1).then(Slots::default);
+        let members = topology.host.size();
+        let slots = (members > 1).then(|| Slots { members, ..Slots::default() });
         Self {
             scratch,
             spare,
@@ -277,6 +280,8 @@ impl<'a> Steps<'a> {
         };
         let mut world = world.borrow_mut();
         (slots.round, world.events) = (slots.round + 1, world.events + 1);
+        // Everyone has read the round before last.
+        world.posts.remove(&(self.topology.home(), slots.round.wrapping_sub(2)));
         let posts = world.posts.entry((self.topology.home(), slots.round)).or_default();
         posts
             .insert(self.topology.host.me, (std::mem::take(&mut slots.draft).into(), counts.steps));
@@ -301,44 +306,52 @@ impl<'a> Steps<'a> {
     }
 }
 
-/// A host's slots. Parts and loans serve only groups of one host, which are tested on real memory.
+/// A host's slots. Loans serve only a group of two, which is tested on real memory.
 #[derive(Default)]
 pub(crate) struct Slots {
     round: usize,
-    draft: Vec<u8>,
+    members: usize,
+    draft: Vec<Vec<u8>>,
     posts: Vec<Post>,
 }
 
 #[derive(Clone, Copy)]
 pub(crate) struct Posts<'a>(&'a [Post]);
 
-const ONE_HOST: &str = "a simulated group has several hosts";
+const NO_PAIR: &str = "a simulated group is no pair on one host";
 
 impl Slots {
     pub fn open(&mut self, length: usize) -> (&mut [u8], Posts<'_>) {
-        self.draft.resize(length, 0);
-        (&mut self.draft, Posts(&self.posts))
+        assert!(length <= ShmSlots::CAPACITY);
+        self.draft(0, length)
     }
 
-    pub fn open_part(&mut self, _reader: usize, _length: usize) -> (&mut [u8], Posts<'_>) {
-        unreachable!("{ONE_HOST}")
+    pub fn open_part(&mut self, reader: usize, length: usize) -> (&mut [u8], Posts<'_>) {
+        assert!(length <= ShmSlots::part_capacity(self.members));
+        self.draft(reader, length)
+    }
+
+    fn draft(&mut self, part: usize, length: usize) -> (&mut [u8], Posts<'_>) {
+        self.draft.resize(self.members, Vec::new());
+        self.draft[part].resize(length, 0);
+        (&mut self.draft[part], Posts(&self.posts))
     }
 
     pub fn lend(&mut self, _length: usize) -> &mut [u8] {
-        unreachable!("{ONE_HOST}")
+        unreachable!("{NO_PAIR}")
     }
 
     pub fn borrow(&mut self, _length: usize) -> &mut [u8] {
-        unreachable!("{ONE_HOST}")
+        unreachable!("{NO_PAIR}")
     }
 }
 
 impl<'a> Posts<'a> {
     pub fn of(self, member: usize, length: usize) -> &'a [u8] {
-        &self.0[member].0[..length]
+        self.part(member, 0, length)
     }
 
-    pub fn part(self, _writer: usize, _reader: usize, _length: usize) -> &'a [u8] {
-        unreachable!("{ONE_HOST}")
+    pub fn part(self, writer: usize, reader: usize, length: usize) -> &'a [u8] {
+        &self.0[writer].0[reader][..length]
     }
 }

@@ -178,6 +178,17 @@ fn short_calls_take_few_steps_and_peers() {
     }
 }
 
+#[test]
+fn calls_are_right_on_hosts_of_192_ranks() {
+    let (one, two) = (even(1, 192), topology((0..200).map(|rank| rank / 192)));
+    for (topology, bytes) in [(&one, 8), (&one, 3 * MIB / 2), (&two, 8), (&two, 200 * KIB)] {
+        check(Allreduce, topology, 8 * KIB, &evenly(topology, bytes));
+    }
+    for call in CALLS {
+        check(call, &one, 8 * KIB, &evenly(&one, 20 * KIB));
+    }
+}
+
 /// Folds nothing, so that a buffer of any length can be left untouched.
 struct Hollow;
 

@@ -167,7 +167,8 @@ impl<'a, 'b> Pipeline<'a, 'b> {
 
         // A store is the output itself wherever that has the right format and order.
         let (blocks, mut end) = (this.led() * layout.batches.min(GENERATIONS), 0);
-        let sums_apart = kernel.is_some() && (sums.format != own || !layout.is_contiguous());
+        let is_like_output = sums.format == own && layout.is_contiguous() && layout.granule == 1;
+        let sums_apart = kernel.is_some() && !is_like_output;
         let results_apart = this.gathers()
             && (results.format != own || !(layout.is_contiguous() || one_slice_a_step));
         for (store, _) in [(&mut this.sums, sums_apart), (&mut this.results, results_apart)]

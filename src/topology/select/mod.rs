@@ -47,19 +47,20 @@ fn slots_allreduce(topology: &Topology, bytes: usize, reduction: &Reduction<'_>)
     let (size, plan) = (topology.host.size(), slots(topology));
     let short = bytes * (size - 1) <= 16 * KIB;
     // A slice of a block, rounded up to whole elements and lines, must fit a part.
-    let fits =
-        || reduction.kernel.width() + 64 + plan.block / size <= ShmSlots::part_capacity(size);
+    let room = || ShmSlots::part_capacity(size).saturating_sub(reduction.kernel.width() + 64);
     match topology.tuning.algorithm {
         None if short => Some(plan),
         _ if size == 1 => Some(plan),
-        _ if !fits() => None,
+        _ if plan.block / size >= room() => None,
         Some(Algorithm::OneShot) => Some(plan),
         // A call's first and last two blocks take an extra pass, so short ones suit middling calls.
         None | Some(Algorithm::ReduceScatterAllgather) if size == 2 => {
             Some(Plan::new(Scheme::PairInPlace, plan.block / 2))
         }
         None | Some(Algorithm::ReduceScatterAllgather) => {
-            Some(Plan::new(Scheme::SlicedSlots, plan.block))
+            // A round costs more as ranks are added, so the block grows with them.
+            let grown = topology.tuning.block.unwrap_or(size * LEAST_SLICE.min(room()));
+            Some(Plan::new(Scheme::SlicedSlots, plan.block.max(grown.min(size * room()))))
         }
         Some(_) => None,
     }

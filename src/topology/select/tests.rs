@@ -37,7 +37,7 @@ fn an_allreduce_is_chosen_by_placement_type_and_length() {
         (machine(4, 2, false), plain, [OWNERS; 5]),
         (machine(16, 16, false), plain, [Doubling, Doubling, Halving, OWNERS, OWNERS]),
         (cluster(2, 1), plain, [OneShot, OneShot, OneShot, Ring, Ring]),
-        (cluster(4, 4), plain, [OneShot, OneShot, Halving, Ring, Ring]),
+        (cluster(4, 4), plain, [OneShot, OneShot, Ring, Ring, Ring]),
         (cluster(32, 1), plain, [Doubling, Doubling, Halving, Ring, Ring]),
         (cluster(512, 8), plain, [Doubling, Doubling, Halving, Halving, Ring]),
         (cluster(4096, 1), plain, [Doubling, Doubling, Halving, Halving, Halving]),
@@ -89,4 +89,13 @@ fn the_other_calls_are_chosen_by_placement_and_length() {
 #[test]
 fn ranks_that_take_turns_on_a_core_get_longer_blocks() {
     assert!(slots(&machine(8, 2, true)).block > slots(&machine(8, 8, true)).block);
+}
+
+#[test]
+fn slices_in_shared_memory_stay_long_among_many_ranks() {
+    let sum = Reduction::new(Scalar::F64, Op::Sum, false).unwrap();
+    for ranks in 3..=192 {
+        let slice = allreduce(&machine(ranks, 192, true), 128 * MIB, &sum).block / ranks;
+        assert!((5 * KIB..=ShmSlots::part_capacity(ranks) - 64).contains(&slice), "{ranks} ranks");
+    }
 }

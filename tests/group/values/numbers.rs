@@ -207,3 +207,13 @@ fn an_exclusive_scan_gives_rank_0_the_identity() {
         check!(group: And true, Min true, Or false, Max false);
     });
 }
+
+#[test]
+fn a_host_of_many_ranks_sums_in_blocks_that_grow_with_them() {
+    Ranks::new(20).threads(|rank| {
+        let mut group = Member::of(&rank);
+        let mut values = Vec::from_iter((0..400_003).map(|index| index + rank.rank() as u32));
+        call!(group.allreduce(&mut values, Op::Sum)).unwrap();
+        assert!(values.into_iter().eq((0..400_003).map(|index| 20 * index + 190)));
+    });
+}

@@ -13,8 +13,10 @@ const INLINE_AT: usize = 40;
 const LINE: usize = 64;
 const WHOLE_AT: usize = LINE;
 const PARTS_AT: usize = WHOLE_AT + ShmSlots::CAPACITY;
+/// Among many members each part is a small share of this. Pages that no part reaches cost nothing.
+const PARTS: usize = 1 << 20;
 /// The odd size keeps the members' slots out of each other's cache sets.
-pub(super) const SLOT: usize = 2 * ShmSlots::CAPACITY + 4096 + 256;
+pub(super) const SLOT: usize = ShmSlots::CAPACITY + PARTS + 4096 + 256;
 
 /// One member's side of a host's slots.
 ///
@@ -50,7 +52,7 @@ impl ShmSlots {
     /// The most bytes in one part, among so many `members`.
     pub fn part_capacity(members: usize) -> usize {
         // An odd number of lines keeps the parts out of each other's cache sets.
-        let lines = Self::CAPACITY / LINE / members;
+        let lines = PARTS / LINE / members;
         lines.saturating_sub(1 - lines % 2) * LINE
     }
 

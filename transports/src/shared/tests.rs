@@ -121,7 +121,7 @@ async fn drafts_never_overlap_even_when_members_are_in_different_calls() {
             }
         }
     }
-    for members in [2, 3] {
+    for members in [2, 3, 12] {
         let present = Vec::from_iter(0..members);
         let mut all =
             Vec::from_iter(host(members).await.into_iter().map(|it| it.split(&present).0));
