@@ -39,6 +39,13 @@ impl Case {
         let (mut rng, mut cases) = (Rng::with_seed(seed), Vec::new());
         for placement in placements {
             for algorithm in Algorithm::ALL.iter().copied().map(Some).chain([None]) {
+                // There these are the same as another.
+                let has_no_pipeline = reproducible || matches!(placement, Placement::Shared(_));
+                if has_no_pipeline
+                    && matches!(algorithm, Some(Algorithm::Ring | Algorithm::Rotation))
+                {
+                    continue;
+                }
                 // Small blocks let short inputs reach the pipelined code.
                 for block in [None, Some([64, 256, 1000][rng.usize(..3)])] {
                     cases.push(Self {
