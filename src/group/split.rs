@@ -90,7 +90,10 @@ impl Group {
             // The caller never gets to see the numbers of the new group.
             let here = |error: crate::Error| {
                 let culprits = error.culprits().iter().map(|&rank| ranks[rank]).collect();
-                error.blaming(culprits)
+                self.scope()
+                    .failure()
+                    .unwrap_or_else(|| error.blaming(culprits))
+                    .during("making a group")
             };
             linked.await.map_err(here)?;
         }

@@ -102,25 +102,57 @@ impl<'a> Poll<'a> {
 
     /// Leaves out a few of `ranks`, so that no cut lies between the rest.
     fn without_cuts(&self, mut ranks: Vec<usize>) -> Vec<usize> {
-        let among = BTreeSet::from_iter(ranks.iter().copied());
-        let cuts_of = |&rank: &usize| {
-            let cuts = self.votes.get(&rank).and_then(|vote| vote.cuts.as_deref()).unwrap_or(&[]);
-            let cuts = cuts.iter().filter(|peer| among.contains(peer));
-            cuts.map(move |&peer| [rank.min(peer), rank.max(peer)])
-        };
-        let mut cuts = BTreeSet::from_iter(ranks.iter().flat_map(cuts_of));
-        loop {
-            let mut degrees = BTreeMap::<usize, usize>::new();
-            cuts.iter().flatten().for_each(|&rank| *degrees.entry(rank).or_default() += 1);
-            let is_new =
-                |rank| self.group.stage != Stage::Formed && self.group.newcomers.contains(&rank);
-            let worst =
-                degrees.into_iter().max_by_key(|&(rank, degree)| (is_new(rank), degree, rank));
-            let Some((worst, _)) = worst else { return ranks };
-            ranks.retain(|&rank| rank != worst);
-            cuts.retain(|cut| !cut.contains(&worst));
+        let (among, mut cuts) = (BTreeSet::from_iter(ranks.iter().copied()), Cuts::new());
+        for &rank in &ranks {
+            let peers = self.votes.get(&rank).and_then(|vote| vote.cuts.as_deref()).unwrap_or(&[]);
+            for &peer in peers.iter().filter(|&peer| among.contains(peer) && *peer != rank) {
+                cuts.entry(rank).or_default().insert(peer);
+                cuts.entry(peer).or_default().insert(rank);
+            }
         }
+        let is_new =
+            |rank| self.group.stage != Stage::Formed && self.group.newcomers.contains(&rank);
+        let kept = most_apart(cuts.clone(), &is_new);
+        ranks.retain(|rank| !cuts.contains_key(rank) || kept.contains(rank));
+        ranks
     }
+}
+
+/// For each rank at a cut, those on its other side.
+type Cuts = BTreeMap<usize, BTreeSet<usize>>;
+
+/// The most ranks with no cut between them, old members and lower ranks first. That takes a search, so
+/// while many ranks are left, it keeps the one with the fewest cuts.
+fn most_apart(mut cuts: Cuts, is_new: &dyn Fn(usize) -> bool) -> BTreeSet<usize> {
+    const SEARCHED: usize = 14;
+    let keep = |cuts: &mut Cuts, rank: usize| {
+        let dropped = cuts.remove(&rank).unwrap_or_default();
+        cuts.retain(|other, _| !dropped.contains(other));
+        cuts.values_mut().for_each(|peers| peers.retain(|peer| !dropped.contains(peer)));
+    };
+    let mut kept = BTreeSet::new();
+    while let Some((&best, peers)) =
+        cuts.iter().min_by_key(|(rank, peers)| (is_new(**rank), peers.len()))
+    {
+        if cuts.len() <= SEARCHED {
+            // Either it or one of its peers is among the most.
+            let with = |&rank: &usize| {
+                let mut rest = cuts.clone();
+                keep(&mut rest, rank);
+                BTreeSet::from_iter(most_apart(rest, is_new).into_iter().chain([rank]))
+            };
+            let worth = |ranks: &BTreeSet<usize>| {
+                (ranks.iter().filter(|&&it| !is_new(it)).count(), ranks.len())
+            };
+            kept.extend(
+                peers.iter().rev().chain([&best]).map(with).max_by_key(worth).into_iter().flatten(),
+            );
+            break;
+        }
+        keep(&mut cuts, best);
+        kept.insert(best);
+    }
+    kept
 }
 
 impl Agreement {

@@ -99,9 +99,9 @@ impl Detector {
             {
                 continue;
             }
-            if self.examine(gossip, group, &activities) {
+            self.examine(gossip, group, &activities);
+            if dispute::is_open(gossip, group) {
                 due = due.min(gossip.now + WAITING);
-                continue;
             }
             for activity in activities {
                 let key = (group.key, activity.serial);
@@ -136,13 +136,12 @@ impl Detector {
         if self.inquiries.is_empty() { due } else { due.min(gossip.now + WAITING) }
     }
 
-    /// Deals with what needs no survey. Returns true if that takes the place of the timeouts.
-    fn examine(&mut self, gossip: &mut Gossip, group: &mut Group, activities: &[Activity]) -> bool {
+    /// Deals with what needs no survey.
+    fn examine(&mut self, gossip: &mut Gossip, group: &mut Group, activities: &[Activity]) {
         let farewell_calls = dispute::farewell_calls(gossip, group);
         dispute::compare(gossip, group, farewell_calls);
         if dispute::is_open(gossip, group) {
-            dispute::settle(gossip, group);
-            return true;
+            return dispute::settle(gossip, group);
         }
         let current = activities.iter().find_map(|activity| activity.number);
         let missed =
@@ -151,8 +150,7 @@ impl Detector {
         let lost = group.lost.map(|(rank, _)| rank);
         if let Some(rank) = lost.filter(|&rank| group.has_lost(gossip, rank)).or(early) {
             let verdict = blame_departed(gossip, group, rank);
-            group.condemn(gossip, verdict);
-            return true;
+            return group.condemn(gossip, verdict);
         }
         match group.diverged.or(lost) {
             Some(peer) if group.has_lost(gossip, peer) => {
@@ -164,7 +162,6 @@ impl Detector {
             }
             _ => {}
         }
-        false
     }
 
     /// Takes in where `peer` stands in `group`.
@@ -190,7 +187,7 @@ impl Detector {
             group.condemn(gossip, diverged(gossip.me, peer));
         } else if group.lost.is_some_and(|(rank, since)| rank == peer && gossip.now >= since + NEWS)
         {
-            group.condemn(gossip, findings::link([gossip.me, peer], "broke"));
+            group.condemn(gossip, findings::link([gossip.me, peer], "broke, or could not be made"));
         }
     }
 

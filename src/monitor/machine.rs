@@ -226,7 +226,13 @@ impl Machine {
                 gossip.suspect(peer);
             }
             Evidence::Unreachable(peer) => gossip.suspect(peer),
-            Evidence::Disagrees(peer, call) => dispute::claim(gossip, group, peer, call),
+            Evidence::Disagrees(peer, call) => {
+                // The peer may be a call ahead, and then it is this rank's call that shows why.
+                let mine = group.probe.calls().pop().map(|mine| (gossip.me, mine));
+                for (rank, call) in mine.into_iter().chain([(peer, call)]) {
+                    dispute::claim(gossip, group, rank, call);
+                }
+            }
             Evidence::Diverged(peer) => drop(group.diverged.get_or_insert(peer)),
             Evidence::Proof(kind, ranks, reason) => {
                 group.condemn(gossip, Verdict::new(kind, ranks, reason))

@@ -64,6 +64,8 @@ struct State {
 enum Failure {
     /// The peer was reached, and gave no receipt.
     Refused,
+    /// Its host answered, and it did not.
+    Slow,
     Unreachable,
     Fatal(Fault),
 }
@@ -166,7 +168,9 @@ impl Linker {
 
     async fn dial(self: Arc<Self>, peer: usize) {
         let (scope, liveness) = (&self.scope, self.scope.monitor.liveness);
-        let (mut backoff, mut refusals) = (Backoff::new(Duration::from_millis(5), liveness / 4), 0);
+        let (mut backoff, mut refusals) = (Backoff::new(Duration::from_millis(5), liveness / 8), 0);
+        // An attempt is cut short, since TCP backs off too far to notice the end of an outage.
+        let (mut patience, mut failing_since) = (liveness / 4, None);
         let is_dialling = || self.state.lock().phases.get(&peer) == Some(&Phase::Dialling);
         // What the peer sent before it went may still be on its way.
         let given_up = async || {
@@ -176,8 +180,9 @@ impl Linker {
             sleep(liveness / 4).await;
         };
         while is_dialling() {
+            let began = Instant::now();
             let attempt = tokio::select! {
-                attempt = self.attempt(peer) => attempt,
+                attempt = self.attempt(peer, patience) => attempt,
                 () = given_up() => Err(Failure::Unreachable),
             };
             match attempt {
@@ -185,6 +190,13 @@ impl Linker {
                 Err(Failure::Fatal(fault)) => return fault.report(scope),
                 Err(_) if !is_dialling() => return,
                 Err(_) if scope.has_departed(peer) => return self.finish(peer, None),
+                Err(Failure::Slow) => patience = FOREVER,
+                // Heartbeats may still flow, on links that are older than a firewall's rule.
+                Err(Failure::Unreachable)
+                    if began - *failing_since.get_or_insert(began) > liveness * 7 / 8 =>
+                {
+                    return scope.report(Evidence::Lost(peer));
+                }
                 Err(Failure::Unreachable) => scope.report(Evidence::Unreachable(peer)),
                 // A lower rank also refuses while its own dial is under way.
                 Err(Failure::Refused) if refusals >= REFUSALS && peer > scope.rank => {
@@ -196,7 +208,7 @@ impl Linker {
         }
     }
 
-    async fn attempt(&self, peer: usize) -> Result<Link, Failure> {
+    async fn attempt(&self, peer: usize, patience: Duration) -> Result<Link, Failure> {
         let Scope { monitor, rank, .. } = &*self.scope;
         let (contact, id) = (&self.scope.member(peer).contact, self.scope.service(self.service));
         let permit = self.dials.acquire().await;
@@ -209,15 +221,8 @@ impl Linker {
             };
             return pipe.await.map(Link::Shared).map_err(|error| self.classify(error));
         }
-        let complain = async {
-            sleep(monitor.liveness / 4).await;
-            self.scope.report(Evidence::Unreachable(peer));
-            std::future::pending().await
-        };
-        let dialled = tokio::select! {
-            dialled = monitor.endpoint.dial_once(contact, id, *rank, Instant::now() + FOREVER) => dialled,
-            never = complain => never,
-        };
+        let dialled =
+            monitor.endpoint.dial_once(contact, id, *rank, Instant::now() + patience).await;
         drop(permit);
         let fatal =
             |kind, culprit, reason| Failure::Fatal(Fault::proof(kind, vec![culprit], reason));
@@ -228,6 +233,7 @@ impl Linker {
             DialError::Incompatible(why) => {
                 fatal(ErrorKind::Connect, peer, format!("cannot be reached: {why}"))
             }
+            DialError::Mute(_) => Failure::Slow,
             _ => Failure::Unreachable,
         })?;
         let link = stream.read_u8().await.and_then(|_| tcp::Stream::new(stream));

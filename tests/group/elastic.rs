@@ -5,7 +5,7 @@ use crate::harness::{
     failure, holdings, on_each, processes, start_ready, supervise,
 };
 use crate::support::{await_cue, cue, cued, eventually, kill_self, meet, signal, stop};
-use allhands::{ErrorKind, Quorum, blocking, testing::Rank};
+use allhands::{Admission, ErrorKind, Quorum, blocking, testing::Rank};
 use rustix::process::Signal;
 use std::{env, thread, time::Duration};
 
@@ -343,5 +343,72 @@ fn a_hundred_regroupings_leak_nothing() {
             eventually("the shrink", || cued(&first, &format!("shrunk-{round}")));
         }
         assert_pass(&mut ranks, &[]);
+    });
+}
+
+#[test]
+fn replacements_take_the_numbers_of_the_dead_in_whatever_order_they_come() {
+    let body = |rank: Rank| {
+        let mut group = newcomer().unwrap_or_else(|| {
+            let mut group = Member::of(&rank);
+            assert_eq!(call!(group.admit(None)).unwrap(), Admission::default());
+            lose(&mut group, &rank, &[0, 2]);
+            call!(group.shrink()).unwrap();
+            cue(&rank, "shrunk");
+            group
+        });
+        while group.place().1 < 5 {
+            let quorum = Quorum::new(group.place().1 + 1, 1, Duration::from_secs(60)).unwrap();
+            let Admission { joined, regrouped, .. } = call!(group.admit(Some(quorum))).unwrap();
+            let expected = [1, 0, 4][group.place().1 - 3];
+            assert_eq!((joined, regrouped), (vec![expected], true));
+            cue(&rank, &format!("grown to {}", group.place().1));
+        }
+        assert_members(&mut group, &rank, &[0, 1, 2, 3, 1]);
+    };
+    supervise(4, body, |launcher| {
+        let (mut ranks, first) = (launcher.start_all(), launcher.rank(0));
+        launcher.env("ALLHANDS_JOIN", "1");
+        // The last asks for a place that is taken.
+        for (after, rank) in [("shrunk", 2), ("grown to 3", 0), ("grown to 4", 1)] {
+            await_cue(&first, after);
+            ranks.push(launcher.env("ALLHANDS_REPLACES", rank.to_string()).start(rank));
+        }
+        assert_pass(&mut ranks, &[0, 2]);
+    });
+}
+
+#[cfg(feature = "http")]
+#[test]
+fn newcomers_can_join_after_the_store_has_restarted_empty() {
+    use allhands::rendezvous::Server;
+    allhands::testing::Ranks::new(2).threads(|rank| {
+        let note = rank.folder().join("url");
+        if rank.rank() == 1 {
+            await_cue(&rank, "restarted");
+            let url = std::fs::read_to_string(note).unwrap();
+            let builder = rank.builder().connect_timeout(Duration::from_secs(60));
+            return builder.blocking().join(url).unwrap().barrier().unwrap();
+        }
+        let address =
+            (std::net::Ipv4Addr::LOCALHOST, *crate::harness::free_ports(1).start()).into();
+        let server = Server::start(address, None).unwrap();
+        let (url, store) = (server.url(), allhands::rendezvous::open(&server.url(), None).unwrap());
+        let mut group = blocking::Group::builder(0, 1).interface("lo").connect(&*url).unwrap();
+        group.grow().unwrap();
+        let record = allhands::rendezvous::Prefixed::new(store, "default");
+        let written =
+            allhands::rendezvous::Store::wait(&record, &["join"], Duration::from_secs(60));
+        allhands::testing::block_on(written).unwrap();
+        drop(server);
+        let mut server = None;
+        eventually("the port", || {
+            server = Server::start(address, None).ok();
+            server.is_some()
+        });
+        std::fs::write(note, url).unwrap();
+        cue(&rank, "restarted");
+        group.grow_to(Quorum::new(2, 2, Duration::from_secs(60)).unwrap()).unwrap();
+        group.barrier().unwrap();
     });
 }

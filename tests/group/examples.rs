@@ -8,8 +8,12 @@ mod elastic;
 mod global_auc;
 #[path = "../../examples/kmeans.rs"]
 mod kmeans;
+#[path = "../../examples/sharded.rs"]
+mod sharded;
+#[path = "../../examples/stencil.rs"]
+mod stencil;
 
-use crate::harness::supervise;
+use crate::harness::{processes, supervise};
 use crate::support::{cue, cued, kill_self};
 use allhands::{
     blocking::Group,
@@ -117,5 +121,29 @@ fn the_elastic_job_reaches_the_undisturbed_answer_while_every_founder_is_replace
             assert_eq!(replacement.wait_for("answer "), alone[0].as_ref().unwrap().to_string());
         }
         assert!(!founders[2].wait().success());
+    });
+}
+
+#[test]
+fn the_stencil_agrees_with_one_process() {
+    for size in [1, 2, 5] {
+        let plates = Ranks::new(size)
+            .threads(|rank| stencil::together(&mut rank.connect_blocking().unwrap()).unwrap());
+        assert!(plates[0] == stencil::alone());
+    }
+}
+
+#[test]
+fn sharded_training_agrees_with_one_process_though_ranks_are_killed() {
+    processes(4, &[0, 2], |rank| {
+        let dies = |step| {
+            if [(2, 7), (0, 20)].contains(&(rank.rank(), step)) {
+                kill_self();
+            }
+        };
+        assert!(
+            sharded::together(&mut rank.connect_blocking().unwrap(), dies).unwrap()
+                == sharded::alone()
+        );
     });
 }

@@ -334,3 +334,23 @@ mod over_http {
         });
     }
 }
+
+#[test]
+fn settings_in_code_add_to_those_of_the_launcher() {
+    Ranks::new(2).processes(|rank| {
+        let builder = allhands::Builder::from_env().timeout(Duration::from_millis(300));
+        let mut group = builder.job("in code").blocking().form().unwrap();
+        assert_eq!((group.rank(), group.size()), (rank.rank(), 2));
+        if rank.rank() == 0 {
+            assert_says(&failure(group.barrier()), &["300ms"]);
+        }
+        crate::support::meet(&rank, "done");
+    });
+}
+
+#[test]
+fn an_error_gives_its_source() {
+    use std::error::Error;
+    let error = failure(Group::builder(0, 2).interface("lo").blocking().connect("nonsense://"));
+    assert!(error.source().unwrap().is::<allhands::rendezvous::StoreError>());
+}

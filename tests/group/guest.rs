@@ -152,6 +152,45 @@ fn a_forked_child_that_drops_its_copy_of_the_group_does_no_harm() {
 }
 
 #[test]
+fn a_forked_child_cannot_make_calls_and_does_not_hide_its_parents_death() {
+    processes(2, &[1], |rank| {
+        let mut group = rank.connect_blocking().unwrap();
+        let mailbox = group.mailbox();
+        group.start(|group| group.barrier()).unwrap().wait().unwrap();
+        if rank.rank() == 0 {
+            assert_eq!(group.allreduce_one(1, Op::Sum).unwrap(), 2);
+            support::cue(&rank, "summed");
+            let error =
+                crate::harness::assert_verdict(group.barrier(), allhands::ErrorKind::Exited, &[1]);
+            return support::cue(&rank, &format!("{:?}", error.kind()));
+        }
+        // SAFETY: the child makes calls that must fail before they take any lock, waits, and exits.
+        if unsafe { libc::fork() } == 0 {
+            let outcomes = [
+                group.allreduce(&mut [100], Op::Sum),
+                group.send(&[0u8], 0, 0),
+                mailbox.send(&[0u8], 0, 0),
+                group.start(|group| group.barrier()).map(drop),
+                group.subgroup(&[1]).map(drop),
+            ];
+            if outcomes
+                .iter()
+                .all(|it| it.as_ref().is_err_and(|it| it.to_string().contains("fork")))
+            {
+                support::cue(&rank, "refused");
+                support::await_cue(&rank, "Exited");
+            }
+            // SAFETY: this ends the process at once.
+            unsafe { libc::_exit(0) };
+        }
+        support::await_cue(&rank, "refused");
+        assert_eq!(group.allreduce_one(1, Op::Sum).unwrap(), 2);
+        support::await_cue(&rank, "summed");
+        support::kill_self();
+    });
+}
+
+#[test]
 fn descriptors_beyond_the_reach_of_select_work() {
     processes(2, &[], |rank| {
         support::limit_descriptors(None);

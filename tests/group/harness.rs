@@ -121,6 +121,13 @@ impl Member {
         }
     }
 
+    pub fn subgroup(&mut self, ranks: &[usize]) -> allhands::Result<Self> {
+        match self {
+            Self::Async(group) => drive(group.subgroup(ranks)).map(Self::from),
+            Self::Blocking(group) => group.subgroup(ranks).map(Self::from),
+        }
+    }
+
     /// Checks a short sum and a long one.
     #[track_caller]
     pub fn assert_works(&mut self) {
@@ -296,7 +303,7 @@ pub fn holdings() -> [usize; 3] {
     [support::descriptors("self").len(), support::threads().len(), support::shared_mappings().len()]
 }
 
-/// Waits, since a drop does not wait for the watch thread to end.
+/// Waits, since a drop does not wait for the background thread to end.
 #[track_caller]
 pub fn assert_holdings_return_to(before: [usize; 3]) {
     let what =

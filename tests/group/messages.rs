@@ -176,3 +176,20 @@ fn a_recv_that_nobody_answers_times_out_and_names_the_source() {
         meet(rank, "done");
     });
 }
+
+#[test]
+fn a_limit_belongs_to_its_message_even_if_that_is_refused_or_never_polled() {
+    processes(2, &[], |rank| {
+        drive(async {
+            let (mut group, limit) = (rank.connect().await.unwrap(), Duration::from_millis(20));
+            for refused in [true, false] {
+                match rank.rank() {
+                    0 if refused => assert!(group.within(limit).send(&[0u8], 2, 0).await.is_err()),
+                    0 => drop(group.within(limit).recv::<u8>(1, 0)),
+                    _ => thread::sleep(MOMENT),
+                }
+                group.barrier().await.unwrap();
+            }
+        });
+    });
+}

@@ -131,3 +131,19 @@ fn a_waiting_rank_uses_under_2_percent_of_a_core() {
         assert!(used < WAIT / 50, "{used:?}");
     });
 }
+
+#[test]
+fn ranks_that_run_out_of_descriptors_as_all_send_to_all_say_so() {
+    Ranks::new(24).processes(|rank| {
+        let mut group = Member::built(rank.builder().transport(Transport::Tcp), &rank);
+        meet(&rank, "formed");
+        limit_descriptors(Some(crate::harness::holdings()[0] as u64 + 10));
+        let sent = (0..24).try_for_each(|to| call!(group.send(&[0u8], to, 0)));
+        let error = crate::harness::failure(sent.and_then(|()| call!(group.barrier())));
+        limit_descriptors(None);
+        assert!(
+            error.kind() == allhands::ErrorKind::System && error.to_string().contains("ulimit -n")
+        );
+        meet(&rank, "done");
+    });
+}

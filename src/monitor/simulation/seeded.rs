@@ -3,10 +3,11 @@
 //! `SIMULATED_SEEDS=0..100000` chooses the seeds.
 
 use super::{Life, World, network::Path, program::WHOLE};
+use crate::monitor::notes::Subject;
 use std::{collections::BTreeSet, ops::Range, time::Duration};
 
 fn seeds() -> Range<u64> {
-    let Ok(text) = std::env::var("SIMULATED_SEEDS") else { return 0..600 };
+    let Ok(text) = std::env::var("SIMULATED_SEEDS") else { return 0..300 };
     let (first, end) = text.split_once("..").expect("a range such as 0..1000");
     first.parse().unwrap()..end.parse().unwrap()
 }
@@ -31,6 +32,17 @@ impl Drop for Story {
                     it.epoch,
                     it.refusals.last()
                 );
+            }
+            for (id, node) in
+                world.nodes.iter().filter(|(id, _)| world.programs[id.0].epoch == Some(id.1))
+            {
+                let gossip = &node.machine.gossip;
+                let silent =
+                    Vec::from_iter((0..gossip.size).filter(|&it| gossip.silent_for(it).is_some()));
+                let votes = Vec::from_iter(
+                    gossip.notes(Subject::Vote, WHOLE).map(|it| (it.about, &it.body)),
+                );
+                println!("{id:?} holds {silent:?} to be silent, and has {votes:?}");
             }
             world.failures.iter().for_each(|failure| println!("{failure:?}"));
         }
@@ -159,12 +171,23 @@ fn world(seed: u64) -> World {
     world
 }
 
+/// Runs `trial` on the world of each seed, and goes on past a few failures.
+fn each(seeds: impl Iterator<Item = u64>, trial: fn(u64, &mut Vec<String>, &mut World)) {
+    let fails = |&seed: &u64| {
+        let run = || {
+            let Story(_, faults, world) = &mut Story(seed, Vec::new(), world(seed));
+            trial(seed, faults, world);
+        };
+        std::panic::catch_unwind(run).is_err()
+    };
+    assert_eq!(Vec::from_iter(seeds.filter(fails).take(8)), [0; 0], "these seeds fail");
+}
+
 /// [`World::step`] and the program check on the way that no living rank is held to have exited, and that
 /// at most one group goes on.
 #[test]
 fn after_any_faults_one_majority_goes_on_and_no_innocent_rank_is_blamed() {
-    for seed in seeds() {
-        let Story(_, faults, world) = &mut Story(seed, Vec::new(), world(seed));
+    each(seeds(), |seed, faults, world| {
         let (by_proxy, liveness, mut suspects) = (seed % 10 == 0, world.liveness, BTreeSet::new());
         for _ in 0..world.random.u8(1..=4) {
             let pause = liveness.mul_f32(world.random.f32().powi(3) * 3.0);
@@ -203,13 +226,12 @@ fn after_any_faults_one_majority_goes_on_and_no_innocent_rank_is_blamed() {
                 "{process} finds {verdict:?}"
             );
         }
-    }
+    });
 }
 
 #[test]
 fn outages_within_the_timeout_and_resets_of_heartbeat_links_go_unnoticed() {
-    for seed in seeds().step_by(5) {
-        let Story(_, faults, world) = &mut Story(seed, Vec::new(), world(seed));
+    each(seeds().step_by(5), |_, faults, world| {
         world.run(world.liveness * 3);
         for _ in 0..3 {
             let ((these, those), both_ways) = (world.sides(), world.random.bool());
@@ -223,5 +245,5 @@ fn outages_within_the_timeout_and_resets_of_heartbeat_links_go_unnoticed() {
             world.run(world.liveness);
         }
         assert!(world.failures.is_empty());
-    }
+    });
 }

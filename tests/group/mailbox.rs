@@ -1,0 +1,292 @@
+//! Many messages in flight, through the handle that threads and tasks share.
+
+use crate::harness::{MOMENT, Placement, assert_says, assert_verdict, drive, failure, processes};
+use crate::support::{await_cue, cue, eventually, kill_self, meet, memory, processor_time};
+use allhands::{
+    ErrorKind,
+    blocking::{Group, Mailbox},
+    internal::Tuning,
+    testing::{Rank, Ranks},
+};
+use rustix::process::{Resource, Rlimit, setrlimit};
+use std::{future::poll_fn, pin::pin, sync::Arc, task::Poll, thread, time::Duration};
+
+/// Runs `body` as threads, on TCP and on shared memory.
+fn on_both(size: usize, body: fn(&mut Group, &Mailbox, &Rank)) {
+    for placement in [Placement::Tcp(size), Placement::Shared(size)] {
+        println!("{placement:?}");
+        Ranks::new(size).threads(move |rank| {
+            let builder = placement.builder(&rank, Tuning::default());
+            let mut group = builder.blocking().connect(rank.store()).unwrap();
+            let mailbox = group.mailbox();
+            body(&mut group, &mailbox, &rank);
+        });
+    }
+}
+
+#[test]
+fn two_ranks_that_each_start_a_receive_and_then_a_send_finish_with_no_call_in_between() {
+    on_both(2, |_, mailbox, rank| {
+        // Longer than a rank holds of unexpected messages.
+        let (me, length) = (rank.rank(), 9 << 20);
+        let incoming = mailbox.start_recv::<u64>(1 - me, 0).unwrap();
+        let outgoing = mailbox.start_send(vec![me as u64; length], 1 - me, 0).unwrap();
+        // Rank 1 stays out of the library until rank 0 has both its outcomes.
+        if me == 1 {
+            await_cue(rank, "done");
+        }
+        assert!(incoming.wait().unwrap().1 == vec![1 - me as u64; length]);
+        assert_eq!(outgoing.wait().unwrap().len(), length);
+        cue(rank, "done");
+    });
+}
+
+#[test]
+fn a_plain_send_needs_no_call_of_its_receiver() {
+    on_both(2, |group, _, rank| {
+        let halo = vec![7u8; 8 << 20];
+        if rank.rank() == 0 {
+            group.send(&halo, 1, 0).unwrap();
+            return cue(rank, "sent");
+        }
+        await_cue(rank, "sent");
+        assert!(group.recv::<u8>(0, 0).unwrap() == halo);
+    });
+}
+
+#[test]
+fn threads_send_while_others_wait_to_receive() {
+    on_both(3, |_, mailbox, rank| {
+        let (me, next, last) = (rank.rank(), (rank.rank() + 1) % 3, (rank.rank() + 2) % 3);
+        let message = |from: usize, tag: u32, number: usize| {
+            vec![(from * 1000 + number) as u32 ^ tag; [0, 1, 300, 200_000][number % 4]]
+        };
+        thread::scope(|scope| {
+            for tag in 0..4 {
+                scope.spawn(move || {
+                    for number in 0..40 {
+                        let mut buffer = vec![0u32; 200_001];
+                        let envelope = mailbox.recv_into(&mut buffer, last, tag).unwrap();
+                        assert_eq!((envelope.from, envelope.tag), (last, tag));
+                        assert!(buffer[..envelope.count::<u32>()] == message(last, tag, number));
+                    }
+                });
+                scope.spawn(move || {
+                    (0..40).for_each(|number| {
+                        mailbox.send(&message(me, tag, number), next, tag).unwrap()
+                    });
+                });
+            }
+        });
+    });
+}
+
+#[test]
+fn a_task_sends_while_another_waits_and_one_that_is_not_polled_holds_nobody_up() {
+    processes(2, &[], |rank| {
+        drive(async {
+            let mut group = rank.connect().await.unwrap();
+            let (mailbox, long) = (group.mailbox(), vec![5u8; 16 << 20]);
+            if rank.rank() == 1 {
+                assert_eq!(mailbox.recv::<u8>(0, 0).await.unwrap().1, [1]);
+                mailbox.send(&long, 0, 1).await.unwrap();
+                return mailbox.send(&[2u8], 0, 2).await.unwrap();
+            }
+            let mut neglected = pin!(mailbox.recv::<u8>(1, 1));
+            assert!(
+                poll_fn(|context| Poll::Ready(neglected.as_mut().poll(context))).await.is_pending()
+            );
+            let other = mailbox.clone();
+            let waiting = tokio::spawn(async move { other.recv::<u8>(None, 2).await });
+            mailbox.send(&[1u8], 1, 0).await.unwrap();
+            assert_eq!(waiting.await.unwrap().unwrap().1, [2]);
+            assert!(neglected.await.unwrap().1 == long);
+        });
+    });
+}
+
+#[test]
+fn wildcards_take_the_oldest_message_and_messages_go_to_the_oldest_receive() {
+    on_both(2, |group, mailbox, rank| {
+        if rank.rank() == 1 {
+            group.barrier().unwrap();
+            return [3, 1, 2, 1, 9]
+                .into_iter()
+                .zip(0u8..)
+                .for_each(|(tag, value)| mailbox.send(&[value], 0, tag).unwrap());
+        }
+        let first = mailbox.start_recv::<u8>(None, 1).unwrap();
+        let second = mailbox.start_recv_into(vec![9u8; 4], 1, None).unwrap();
+        group.barrier().unwrap();
+        assert_eq!(mailbox.probe(1, 9).unwrap().bytes, 1);
+        let (envelope, buffer) = second.wait().unwrap();
+        assert_eq!((envelope.tag, buffer), (3, vec![0, 9, 9, 9]));
+        assert_eq!(first.wait().unwrap().1, [1]);
+        assert_eq!(mailbox.try_probe(None, None).unwrap().map(|it| it.tag), Some(2));
+        for expected in [(2, 2), (1, 3), (9, 4)] {
+            let (envelope, value) = mailbox.recv::<u8>(None, None).unwrap();
+            assert_eq!((envelope.tag, value[0]), expected);
+        }
+    });
+}
+
+#[test]
+fn receives_with_a_limit_or_no_wait_leave_the_group_usable() {
+    on_both(2, |group, mailbox, rank| {
+        let peer = 1 - rank.rank();
+        assert_eq!(mailbox.try_recv::<u8>(peer, 0).unwrap(), None);
+        assert_eq!(
+            mailbox.recv_timeout::<u8>(None, None, Duration::from_millis(30)).unwrap(),
+            None
+        );
+        let mut started = mailbox.start_recv::<u8>(peer, 5).unwrap();
+        assert!(!started.wait_timeout(Duration::from_millis(30)) && !started.is_done());
+        group.barrier().unwrap();
+        // One that is too long to be held unasked still comes whole.
+        let long = Arc::<[u8]>::from(vec![3; 65 << 20]);
+        let sent =
+            [mailbox.start_send(long.clone(), peer, 0), mailbox.start_send(long.clone(), peer, 1)];
+        let mut got = None;
+        eventually("the message", || {
+            got = mailbox.try_recv::<u8>(peer, 0).unwrap();
+            got.is_some()
+        });
+        assert!(got.unwrap().1 == *long);
+        assert!(mailbox.recv_timeout::<u8>(peer, 1, Duration::MAX).unwrap().unwrap().1 == *long);
+        sent.into_iter().for_each(|send| drop(send.unwrap().wait().unwrap()));
+        mailbox.send(&[1u8], peer, 5).unwrap();
+        assert_eq!(started.wait().unwrap().1, [1]);
+    });
+}
+
+#[test]
+fn futures_dropped_in_mid_message_lose_nothing() {
+    processes(2, &[], |rank| {
+        drive(async {
+            let mut group = rank.connect().await.unwrap();
+            let (mailbox, long) = (group.mailbox(), Vec::from_iter(0..20u32 << 20));
+            if rank.rank() == 0 {
+                // The receiver cannot take this unasked, so the send stops halfway.
+                let mut send = pin!(mailbox.send(&long, 1, 0));
+                tokio::select! { _ = &mut send => panic!("it fitted"), _ = mailbox.recv::<u8>(1, 1) => {} }
+                cue(&rank, "stalled");
+                await_cue(&rank, "dropped");
+            } else {
+                mailbox.probe(0, 0).await.unwrap();
+                mailbox.send(&[0u8], 0, 1).await.unwrap();
+                await_cue(&rank, "stalled");
+                let mut buffer = vec![0u32; long.len()];
+                assert!(
+                    tokio::time::timeout(MOMENT, mailbox.recv_into(&mut buffer, 0, 0))
+                        .await
+                        .is_err()
+                );
+                assert!(buffer[1] == 1 && buffer[long.len() - 1] == 0);
+                cue(&rank, "dropped");
+                assert!(mailbox.recv::<u32>(0, 0).await.unwrap().1 == long);
+            }
+            group.barrier().await.unwrap();
+        });
+    });
+}
+
+#[test]
+fn a_dropped_send_goes_on_and_closing_waits_for_it() {
+    processes(2, &[], |rank| {
+        let mut group = rank.connect_blocking().unwrap();
+        let (mailbox, long) = (group.mailbox(), vec![1u8; 80 << 20]);
+        if rank.rank() == 0 {
+            drop(mailbox.start_send(long, 1, 0).unwrap());
+            group.close().unwrap();
+            return assert_eq!(failure(mailbox.send(&[0u8], 1, 0)).kind(), ErrorKind::Left);
+        }
+        drop(mailbox.start_recv::<u8>(0, 0).unwrap());
+        thread::sleep(MOMENT);
+        assert!(mailbox.recv::<u8>(0, 0).unwrap().1 == long);
+    });
+}
+
+#[test]
+fn a_message_longer_than_its_buffer_is_a_mismatch() {
+    on_both(2, |_, mailbox, rank| match rank.rank() {
+        0 => mailbox.send(&[1i32; 47], 1, 0).unwrap(),
+        _ => {
+            let received = mailbox.start_recv_into(vec![0i32; 46], 0, 0).unwrap().wait();
+            assert_says(
+                &assert_verdict(received, ErrorKind::Mismatch, &[0, 1]),
+                &["47", "at most 46"],
+            );
+        }
+    });
+}
+
+#[test]
+fn an_idle_rank_can_await_a_failure() {
+    processes(3, &[1], |rank| {
+        let mut group = rank.connect_blocking().unwrap();
+        let mailbox = group.mailbox();
+        meet(&rank, "formed");
+        if rank.rank() == 1 {
+            kill_self();
+        }
+        assert_verdict(Err::<(), _>(mailbox.failure()), ErrorKind::Exited, &[1]);
+        group.shrink().unwrap();
+        assert_verdict(mailbox.send(&[0u8], 0, 0), ErrorKind::Exited, &[1]);
+        let peer = 1 - group.rank();
+        group.mailbox().send(&[1u8], peer, 0).unwrap();
+        assert_eq!(group.recv::<u8>(peer, 0).unwrap(), [1]);
+    });
+}
+
+#[test]
+fn a_mix_up_of_tags_names_both() {
+    on_both(2, |group, _, rank| {
+        if rank.rank() == 0 {
+            group.send(&[1u8], 1, 8).unwrap();
+        } else {
+            group.mailbox().probe(0, 8).unwrap();
+            let received = group.within(MOMENT).label("halo").recv::<u8>(0, 7);
+            let error = assert_verdict(received, ErrorKind::Absent, &[0]);
+            assert_says(&error, &["tag 7", "tag 8", "halo", "(within)"]);
+        }
+        meet(rank, "done");
+    });
+}
+
+#[test]
+fn unexpected_messages_cost_the_same_in_any_order() {
+    Ranks::new(1).processes(|rank| {
+        let mut group = rank.connect_blocking().unwrap();
+        let mut work = |reversed: bool| {
+            let (before, count) = (processor_time(), 80_000u32);
+            (0..count).for_each(|tag| group.send(&[tag], 0, tag).unwrap());
+            for tag in (0..count).map(|at| if reversed { count - 1 - at } else { at }) {
+                assert_eq!(group.recv::<u32>(0, tag).unwrap(), [tag]);
+            }
+            processor_time() - before
+        };
+        // A search of the queue would take a hundred times the work.
+        let (in_order, reversed) = (work(false), work(true));
+        assert!(reversed < 8 * in_order, "{reversed:?} against {in_order:?}");
+    });
+}
+
+#[test]
+fn no_memory_for_an_unexpected_message_fails_the_group() {
+    processes(2, &[], |rank| {
+        let mut group = rank.connect_blocking().unwrap();
+        group.send_recv(&[0u8], 1 - rank.rank(), 1 - rank.rank(), 0).unwrap();
+        if rank.rank() == 1 {
+            let room = (memory("/proc/self/status", "VmSize") + (8 << 20)) as u64;
+            setrlimit(Resource::As, Rlimit { current: Some(room), maximum: None }).unwrap();
+        }
+        meet(&rank, "limited");
+        if rank.rank() == 0 {
+            // An allocator may hold room for the first in reserve.
+            let _ = group.send(&vec![0u8; 64 << 20], 1, 0);
+        }
+        let error =
+            assert_verdict(Err::<(), _>(group.mailbox().failure()), ErrorKind::System, &[1]);
+        assert_says(&error, &["no memory"]);
+    });
+}
