@@ -9,7 +9,7 @@ use super::{
     detector::PATIENCE,
     gossip::Gossip,
     group::{Group, Stage},
-    notes::{Ballot, Body, Plan, Subject, Vote},
+    notes::{Ballot, Body, Note, Plan, Subject, Vote, proposals},
 };
 use crate::{Error, ErrorKind, runtime::roster::Member, types::error::ranks};
 use std::{
@@ -43,13 +43,13 @@ pub(super) struct Agreement {
 /// Tells those who regroup that this rank has dropped the group.
 pub(super) fn abstain(gossip: &mut Gossip, group: super::GroupKey) {
     let (vote, version) = match gossip.note(Subject::Vote, group, gossip.me) {
-        Some(note) if let Body::Vote(vote) = &note.body => (vote.clone(), note.version),
+        Some(note) if let Body::Vote(vote) = &note.body => ((**vote).clone(), note.version),
         _ => Default::default(),
     };
     let is_asked = gossip.notes(Subject::Vote, group).next().is_some();
     if is_asked && !vote.has_left && gossip.decision(group).is_none() {
         let vote = Vote { ready: false, has_left: true, ..vote };
-        gossip.post(group, gossip.me, version.saturating_add(1), Body::Vote(vote));
+        gossip.post(group, gossip.me, version.saturating_add(1), Body::Vote(Box::new(vote)));
     }
 }
 
@@ -63,10 +63,21 @@ struct Poll<'a> {
 impl<'a> Poll<'a> {
     fn new(gossip: &'a Gossip, group: &'a Group) -> Self {
         let votes = gossip.notes(Subject::Vote, group.key).filter_map(|note| match &note.body {
-            Body::Vote(vote) => Some((note.about, vote)),
+            Body::Vote(vote) => Some((note.about, &**vote)),
             _ => None,
         });
         Self { gossip, group, votes: votes.collect() }
+    }
+
+    fn proposal(&self, (attempt, proposer): Ballot) -> Option<&'a Plan> {
+        match &self
+            .gossip
+            .note(Subject::Proposal, proposals(self.group.key, attempt), proposer)?
+            .body
+        {
+            Body::Proposal(plan) => Some(plan),
+            _ => None,
+        }
     }
 
     fn remains(&self, rank: usize) -> bool {
@@ -166,37 +177,47 @@ impl Agreement {
         self.vote.shrinks |= self.vote.ready && group.failure.is_some();
         self.vote.cuts = cuts(gossip, group).filter(|_| self.vote.ready);
         while gossip.decision(group.key).is_none() {
-            if let Some(plan) = self.think(&Poll::new(gossip, group)) {
-                gossip.post(group.key, 0, 0, Body::Decision(plan));
+            if let Some(note) = self.think(&Poll::new(gossip, group)) {
+                gossip.spread(note, gossip.me);
             } else if self.vote != self.shown.0 {
                 self.shown = (self.vote.clone(), self.shown.1 + 1);
-                gossip.post(group.key, gossip.me, self.shown.1, Body::Vote(self.vote.clone()));
+                gossip.post(
+                    group.key,
+                    gossip.me,
+                    self.shown.1,
+                    Body::Vote(Box::new(self.vote.clone())),
+                );
             } else {
                 break;
             }
         }
     }
 
-    /// Updates this rank's vote, and returns the plan if it is now decided.
-    fn think(&mut self, poll: &Poll<'_>) -> Option<Plan> {
+    /// Updates this rank's vote, and returns a proposal or a decision if it can make one.
+    fn think(&mut self, poll: &Poll<'_>) -> Option<Note> {
         let Gossip { me, now, .. } = *poll.gossip;
-        let accepted = || poll.votes.values().filter_map(|vote| vote.accepted.as_ref());
         let ballot =
             poll.votes.values().map(|it| it.promised).fold(self.vote.promised, Ballot::max);
         if std::mem::replace(&mut self.vote.promised, ballot) != ballot {
             self.outbid = Some(now);
         }
-        if let Some(proposal @ (_, plan)) = accepted().find(|(at, _)| *at == ballot) {
-            self.vote.accepted = Some(proposal.clone());
-            if poll.quorum(|vote| vote.accepted.as_ref().is_some_and(|(at, _)| *at == ballot)) {
-                return Some(plan.clone());
+        if let Some(plan) = poll.proposal(ballot) {
+            self.vote.accepted = Some(ballot);
+            if poll.quorum(|vote| vote.accepted == Some(ballot)) {
+                let body = Body::Decision(Box::new(plan.clone()));
+                return Some(Note { group: poll.group.key, about: 0, version: 0, body });
             }
         }
         let plan = self.collect(poll).filter(|plan| plan.kept.first() == Some(&me))?;
         if ballot.0 > 0 && ballot.1 == me {
-            if poll.quorum(|vote| vote.promised == ballot) {
-                let earlier = accepted().max_by_key(|(at, _)| *at).map(|(_, plan)| plan.clone());
-                self.vote.accepted = Some((ballot, earlier.unwrap_or(plan)));
+            if self.vote.accepted != Some(ballot) && poll.quorum(|vote| vote.promised == ballot) {
+                let plan = match poll.votes.values().filter_map(|vote| vote.accepted).max() {
+                    Some(earlier) => poll.proposal(earlier)?.clone(),
+                    None => plan,
+                };
+                let (group, body) =
+                    (proposals(poll.group.key, ballot.0), Body::Proposal(Box::new(plan)));
+                return Some(Note { group, about: me, version: 0, body });
             }
         } else if !poll.remains(ballot.1) || self.outbid.is_none_or(|at| now >= at + PATIENCE) {
             self.vote.promised = (ballot.0.saturating_add(1), me);

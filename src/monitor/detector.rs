@@ -51,6 +51,7 @@ struct Sighting {
     activity: Activity,
     since: Time,
     next_ask: Time,
+    next_check: Time,
     asks: usize,
     warned: bool,
     /// Since when each data link has been seen to go unanswered.
@@ -109,6 +110,7 @@ impl Detector {
                     activity,
                     since: gossip.now,
                     next_ask: gossip.now + WAITING,
+                    next_check: gossip.now + WAITING,
                     asks: 0,
                     warned: false,
                     unanswered: BTreeMap::new(),
@@ -129,7 +131,9 @@ impl Detector {
             blame_unreachable(gossip, overdue);
         }
         questions.extend(unexplained(gossip).next().map(|_| Question::Silence));
-        questions.into_iter().for_each(|question| self.inquire(gossip, groups, question));
+        questions.into_iter().for_each(|question| {
+            self.inquire(gossip, groups, question, question == Question::Silence)
+        });
         for (question, inquiry) in std::mem::take(&mut self.inquiries) {
             self.conclude(gossip, groups, question, inquiry);
         }
@@ -202,17 +206,31 @@ impl Detector {
             let mut calls = probe.calls();
             status.calls.push((*key, calls.split_off(calls.len().saturating_sub(CALLS_SHOWN))));
         }
-        gossip.post(0, gossip.me, survey, Body::Status(status));
+        gossip.post(0, gossip.me, survey, Body::Status(status.into()));
     }
 
-    fn inquire(&mut self, gossip: &mut Gossip, groups: &Groups, question: Question) {
+    /// A `thorough` survey gets round faults.
+    fn inquire(
+        &mut self,
+        gossip: &mut Gossip,
+        groups: &Groups,
+        question: Question,
+        thorough: bool,
+    ) {
         if self.inquiries.contains_key(&question) {
             return;
         }
         // Every rank asks at about the same time, and one survey can serve them all.
         let fresh = if matches!(question, Question::Slow(..)) { 10_000 } else { 20 };
-        if self.answered.0 == 0 || gossip.now > self.answered.1 + Duration::from_millis(fresh) {
-            self.answer(gossip, groups, self.answered.0.saturating_add(1));
+        let (last, is_stale) =
+            (self.answered.0, gossip.now > self.answered.1 + Duration::from_millis(fresh));
+        let thorough = thorough || gossip.departed().next().is_some();
+        if last == 0 || is_stale || thorough && last % 2 == 0 {
+            self.answer(
+                gossip,
+                groups,
+                last.saturating_add(1 + u64::from((last % 2 == 1) == thorough)),
+            );
         }
         let inquiry = Inquiry { survey: self.answered.0, answers: 0, last_answer: gossip.now };
         self.inquiries.insert(question, inquiry);
@@ -226,10 +244,22 @@ impl Detector {
         question: Question,
         mut inquiry: Inquiry,
     ) {
+        // Counting is cheap, and looking at every answer is not.
+        if inquiry.survey == gossip.survey
+            && inquiry.survey.is_multiple_of(2)
+            && gossip.answers < gossip.size
+        {
+            if gossip.answers > inquiry.answers {
+                (inquiry.answers, inquiry.last_answer) = (gossip.answers, gossip.now);
+            }
+            if gossip.now < inquiry.last_answer + PATIENCE / 2 {
+                return drop(self.inquiries.insert(question, inquiry));
+            }
+        }
         let answered =
             gossip.notes(Subject::Status, 0).filter(|note| note.version >= inquiry.survey);
         let answers = Answers::from_iter(answered.filter_map(|note| match &note.body {
-            Body::Status(status) => Some((note.about, status)),
+            Body::Status(status) => Some((note.about, &**status)),
             _ => None,
         }));
         if answers.len() > inquiry.answers {
@@ -247,6 +277,7 @@ impl Detector {
                 }
             }
             _ if mute.is_empty() => Duration::ZERO,
+            _ if inquiry.survey.is_multiple_of(2) => PATIENCE / 2,
             Question::Silence => PATIENCE,
             Question::Mute => gossip.liveness(),
             Question::Overdue(..) | Question::Slow(..) => 3 * PATIENCE,
@@ -257,6 +288,9 @@ impl Detector {
         if gossip.now < inquiry.last_answer + patience {
             self.inquiries.insert(question, inquiry);
             return;
+        }
+        if !mute.is_empty() && inquiry.survey.is_multiple_of(2) {
+            return self.inquire(gossip, groups, question, true);
         }
         let remaining = gossip.size - gossip.departed().count();
         let side = if 2 * answers.len() < remaining {
@@ -359,15 +393,18 @@ impl Sighting {
     ) -> Time {
         let (now, Activity { serial, parked, limit, .. }) = (gossip.now, self.activity);
         let waited = now - self.since;
+        if now >= self.next_check {
+            self.check_links(gossip, group);
+            self.next_check = now + gossip.liveness() / 16;
+        }
         if now >= self.next_ask {
             let mut awaited = group.probe.awaited(serial);
-            self.check_links(gossip, group, &awaited);
             awaited.retain(|&rank| rank != gossip.me && !group.has_lost(gossip, rank));
             if let Some(&peer) = awaited.get(self.asks % awaited.len().max(1)) {
                 ask(gossip, group.key, peer);
             }
             self.asks += 1;
-            self.next_ask = now + (waited / 2).min(gossip.liveness() / 16).max(WAITING);
+            self.next_ask = now + (waited / 4).clamp(WAITING, WARN_AFTER);
         }
         if waited >= WARN_AFTER && !std::mem::replace(&mut self.warned, true) {
             questions.push(Question::Slow(group.key, serial));
@@ -378,18 +415,18 @@ impl Sighting {
             questions.push(Question::Overdue(group.key, serial));
             return self.next_ask;
         }
-        self.next_ask.min(deadline)
+        self.next_ask.min(self.next_check).min(deadline)
     }
 
     /// Blames a data link whose far end has not answered for too long, though heartbeats flow.
-    fn check_links(&mut self, gossip: &mut Gossip, group: &mut Group, awaited: &[usize]) {
+    fn check_links(&mut self, gossip: &mut Gossip, group: &mut Group) {
         let before = std::mem::take(&mut self.unanswered);
         for (peer, silence) in group.probe.unanswered() {
             let since = before.get(&peer).copied().unwrap_or(gossip.now);
             self.unanswered.insert(peer, since);
             // TCP doubles its pauses, so after an outage of 80% of the timeout it may need as long again.
             if silence.min(gossip.now - since) < gossip.liveness() * 13 / 8
-                || !awaited.contains(&peer)
+                || !group.probe.awaited(self.activity.serial).contains(&peer)
             {
             } else if group.has_lost(gossip, peer) {
                 group.lost.get_or_insert((peer, gossip.now));

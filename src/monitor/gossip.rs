@@ -41,6 +41,8 @@ pub(super) struct Gossip {
     pub shrinking: Vec<usize>,
     /// The number of the latest survey.
     pub survey: u64,
+    /// How many ranks have answered it.
+    pub answers: usize,
     notes: BTreeMap<(Subject, GroupKey, usize), (Note, Time)>,
     next_beat: Time,
 }
@@ -56,6 +58,7 @@ impl Gossip {
             verdicts: Vec::new(),
             shrinking: Vec::new(),
             survey: 0,
+            answers: 0,
             notes: BTreeMap::new(),
             next_beat: Time::ZERO,
         }
@@ -121,7 +124,7 @@ impl Gossip {
     /// What became of the groups and of this rank.
     pub fn last_words(&self) -> impl Iterator<Item = Message> {
         self.replay(|note| match note.body {
-            Body::Decision(_) | Body::Vote(_) => true,
+            Body::Decision(_) | Body::Proposal(_) | Body::Vote(_) => true,
             Body::Gone(_) => note.about == self.me,
             _ => false,
         })
@@ -182,13 +185,20 @@ impl Gossip {
                     self.shrinking.push(about);
                 }
             }
-            Body::Status(_) => self.survey = self.survey.max(version),
+            Body::Status(_) if version > self.survey => (self.survey, self.answers) = (version, 1),
+            Body::Status(_) if version == self.survey => self.answers += 1,
             _ => {}
         }
         let can_wait = about != self.me && key.0 == Subject::Gone;
         let send = if can_wait { Action::SendSoon } else { Action::Send };
+        let is_onward = |peer: usize| {
+            let after = |rank: usize, start: usize| (rank + self.size - start) % self.size;
+            let (depth, step) = (after(self.me, about), after(peer, self.me));
+            let is_child = step.is_power_of_two() && step > depth && depth + step < self.size;
+            peer != from && (is_child || key.0 != Subject::Status || version % 2 == 1)
+        };
         let onward =
-            self.overlay.neighbours.iter().filter(|&(&peer, it)| it.outbound && peer != from);
+            self.overlay.neighbours.iter().filter(|&(&peer, it)| it.outbound && is_onward(peer));
         self.actions.extend(onward.map(|(&peer, _)| send(peer, Message::Note(note.clone()))));
         self.notes.insert(key, (note, self.now));
     }

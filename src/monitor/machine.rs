@@ -19,8 +19,8 @@ use std::{
 
 /// The longest sleep between looks at the data path.
 const TICK: Duration = Duration::from_millis(250);
-/// The answers to a survey are gathered for this long before they are counted again.
-const GATHER: Duration = Duration::from_millis(2);
+/// Answers and votes take work for every rank to count, so they are gathered for this long a rank.
+const GATHER: Duration = Duration::from_micros(20);
 /// For how many groups that it has left a rank can say so, and for how many its goodbye does.
 const TOMBSTONES: (usize, usize) = (1024, 8);
 
@@ -118,18 +118,17 @@ impl Machine {
         }
         match message {
             _ if !message.fits(gossip.size) => {}
-            Message::Beat { deaf: false } if self.agreements.is_empty() => {}
+            Message::Beat { deaf: false } => {}
             Message::Beat { .. } => drop(self.stir()),
             Message::Verdict(verdict) => self.stir().declare(verdict, from),
-            Message::Note(note)
-                if note.key().0 == Subject::Status && note.version <= gossip.survey =>
-            {
-                gossip.spread(note, from);
-                self.due = self.due.min(gossip.now + GATHER);
-            }
             Message::Note(note) => {
-                let (subject, group, _) = note.key();
-                self.stir().spread(note, from);
+                let ((subject, group, _), survey) = (note.key(), gossip.survey);
+                gossip.spread(note, from);
+                let gathers = matches!(subject, Subject::Status | Subject::Vote | Subject::Gone);
+                let can_wait = gathers && gossip.survey == survey && gossip.size > 32;
+                self.due = self
+                    .due
+                    .min(gossip.now + GATHER * if can_wait { gossip.size as u32 } else { 0 });
                 if subject == Subject::Vote {
                     self.attend(group);
                 }

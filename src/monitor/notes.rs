@@ -3,6 +3,7 @@
 use super::GroupKey;
 use crate::{ErrorKind, runtime::roster::Member, types::signature::Signature};
 use serde::{Deserialize, Serialize};
+use std::{ops::Deref, sync::Arc};
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub(super) enum Message {
@@ -46,15 +47,18 @@ pub(super) struct Note {
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub(super) enum Body {
-    Decision(Plan),
+    Decision(Box<Plan>),
     /// The rank's side in a disagreement about a call.
     Claim(Signature),
-    Vote(Vote),
+    /// The plan that goes with a ballot. It is filed under [`proposals`] of its group.
+    Proposal(Box<Plan>),
+    Vote(Box<Vote>),
     /// An odd version says that the rank is silent. If it hears so, it answers with the next.
     Presence,
     Gone(Departure),
-    /// The rank's answer to the survey whose number is the note's version.
-    Status(Status),
+    /// The rank's answer to the survey whose number is the note's version. Answers to an even one go
+    /// down a tree, which costs a rank n messages and not n log n, but does not get past a fault.
+    Status(Shared),
 }
 
 /// A new link hears the verdicts and then the notes in this order. So a cause arrives before its
@@ -63,6 +67,7 @@ pub(super) enum Body {
 pub(super) enum Subject {
     Decision,
     Claim,
+    Proposal,
     Vote,
     Presence,
     Gone,
@@ -74,6 +79,7 @@ impl Note {
         let subject = match self.body {
             Body::Decision(_) => Subject::Decision,
             Body::Claim(_) => Subject::Claim,
+            Body::Proposal(_) => Subject::Proposal,
             Body::Vote(_) => Subject::Vote,
             Body::Presence => Subject::Presence,
             Body::Gone(_) => Subject::Gone,
@@ -97,8 +103,8 @@ impl Message {
                 Body::Status(status) => {
                     exist(&status.quiet) && status.waits.iter().all(|wait| exist(&wait.awaited))
                 }
-                Body::Vote(vote) => vote.accepted.iter().all(|(_, plan)| exist(&plan.kept)),
-                Body::Claim(_) | Body::Presence | Body::Gone(_) => true,
+                Body::Proposal(plan) => note.version == 0 && exist(&plan.kept),
+                Body::Claim(_) | Body::Vote(_) | Body::Presence | Body::Gone(_) => true,
             },
         }
     }
@@ -151,6 +157,31 @@ pub(super) struct Status {
     pub quiet: Vec<usize>,
 }
 
+/// A status that is passed on without being copied.
+#[derive(Debug, Clone, Deserialize)]
+#[serde(from = "Status")]
+pub(super) struct Shared(Arc<Status>);
+
+impl From<Status> for Shared {
+    fn from(status: Status) -> Self {
+        Self(Arc::new(status))
+    }
+}
+
+impl Deref for Shared {
+    type Target = Status;
+
+    fn deref(&self) -> &Status {
+        &self.0
+    }
+}
+
+impl Serialize for Shared {
+    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        self.0.serialize(serializer)
+    }
+}
+
 /// A call that has not finished.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub(super) struct Wait {
@@ -168,6 +199,11 @@ pub(super) struct Wait {
 /// Ordered by attempt, then by the proposer's rank.
 pub(super) type Ballot = (u64, usize);
 
+/// The key under which a group's proposals of one attempt are kept.
+pub(super) fn proposals(group: GroupKey, attempt: u64) -> GroupKey {
+    group.wrapping_add(attempt)
+}
+
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub(super) struct Vote {
     /// The rank is waiting to regroup.
@@ -179,7 +215,7 @@ pub(super) struct Vote {
     /// It has dropped the group, and votes no more.
     pub has_left: bool,
     pub promised: Ballot,
-    pub accepted: Option<(Ballot, Plan)>,
+    pub accepted: Option<Ballot>,
 }
 
 /// The members of the next group.

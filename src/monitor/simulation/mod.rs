@@ -2,6 +2,7 @@
 
 mod network;
 mod program;
+mod scale;
 mod scenarios;
 mod seeded;
 

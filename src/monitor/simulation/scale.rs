@@ -1,0 +1,126 @@
+//! What the monitor costs a rank of a large job, on a network with no faults.
+
+use crate::{
+    monitor::{
+        Limit, Stage, Time,
+        gossip::Action,
+        group::{Activity, Group, Probe},
+        machine::Machine,
+        notes::{Message, Wait},
+    },
+    runtime::frame,
+    types::signature::{Operation, Signature},
+};
+use std::{sync::Arc, time::Duration};
+
+const MINUTE: Duration = Duration::from_secs(60);
+
+/// Rank 0 has not entered the call in which all others wait for it.
+struct Waiting(bool);
+
+impl Probe for Waiting {
+    fn activities(&self) -> Vec<Activity> {
+        let limit = Limit::usual(120 * MINUTE);
+        self.0
+            .then_some(Activity { serial: 2, number: Some(1), parked: true, limit })
+            .into_iter()
+            .collect()
+    }
+
+    fn calls(&self) -> Vec<Signature> {
+        let call = |number| Signature([number, Operation::Barrier as u64, 0, 0]);
+        (0..=self.0.into()).map(call).collect()
+    }
+
+    fn awaited(&self, _: u64) -> Vec<usize> {
+        vec![0]
+    }
+
+    fn describe(&self, _: Activity) -> Wait {
+        Wait {
+            group: 1,
+            number: Some(1),
+            title: "barrier #1".into(),
+            awaited: vec![0],
+            in_background: false,
+        }
+    }
+
+    fn backlog(&self) -> Vec<usize> {
+        Vec::new()
+    }
+
+    fn unanswered(&self) -> Vec<(usize, Duration)> {
+        Vec::new()
+    }
+}
+
+/// The most messages and bytes that any rank receives in each minute.
+fn traffic(size: usize, minutes: u32) -> Vec<(usize, usize)> {
+    let members: Arc<[usize]> = (0..size).collect();
+    let start = |rank| {
+        let mut machine = Machine::new(rank, size, MINUTE / 2, false);
+        machine.join(Group::new(1, members.clone(), Arc::new(Waiting(rank > 0)), Stage::Formed));
+        machine
+    };
+    let (mut machines, mut now, mut warned) = (Vec::from_iter((0..size).map(start)), Time::ZERO, 0);
+    let mut inboxes: Vec<Vec<(usize, Message)>> = vec![Vec::new(); size];
+    let mut minute = |end: Time| {
+        let mut received = vec![(0, 0); size];
+        while now < end {
+            let mut pause = MINUTE;
+            for (rank, machine) in machines.iter_mut().enumerate() {
+                machine.advance(now);
+                for (from, message) in std::mem::take(&mut inboxes[rank]) {
+                    received[rank].0 += 1;
+                    received[rank].1 += frame::encode(&message).unwrap().len();
+                    machine.receive(from, message, true);
+                }
+                pause = pause.min(machine.poll());
+                for action in machine.take_actions() {
+                    match action {
+                        Action::Dial(peer) => machine.stir().linked(peer),
+                        Action::Send(peer, message) => inboxes[peer].push((rank, message)),
+                        Action::Warn(text) => {
+                            warned += usize::from(text.contains(": rank 0 stayed alive"))
+                        }
+                        other => panic!("{other:?}"),
+                    }
+                }
+            }
+            // Timers are rounded up, so that the ranks keep in step.
+            let is_busy = inboxes.iter().any(|inbox| !inbox.is_empty());
+            now += if is_busy {
+                Duration::from_micros(100)
+            } else {
+                pause.max(Duration::from_millis(200))
+            };
+        }
+        received.into_iter().fold((0, 0), |most, it| (it.0.max(most.0), it.1.max(most.1)))
+    };
+    let traffic = (1..=minutes).map(|count| minute(count * MINUTE)).collect();
+    assert_eq!(warned, size - 1);
+    traffic
+}
+
+#[test]
+fn a_rank_receives_no_more_than_in_proportion_to_the_job_while_all_wait_for_one() {
+    let total =
+        |size| traffic(size, 3).into_iter().fold((0, 0), |sum, it| (sum.0 + it.0, sum.1 + it.1));
+    let (small, large) = (total(40), total(160));
+    assert!(large.0 <= 4 * small.0 && large.1 <= 4 * small.1, "{small:?} and {large:?}");
+}
+
+#[test]
+fn an_hour_of_waiting_costs_no_more_a_minute_than_its_start() {
+    let traffic = traffic(16, 60);
+    assert!(traffic[3..].iter().all(|minute| minute.0 <= traffic[1].0), "{traffic:?}");
+}
+
+#[test]
+#[ignore = "needs 8 GiB and some minutes: run it with --release --nocapture"]
+fn traffic_at_4096_ranks() {
+    for size in [256, 1024, 4096] {
+        println!("{size} ranks: {:?}", traffic(size, 6));
+    }
+}
