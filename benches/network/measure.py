@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Times allreduce beside Gloo between network namespaces, over slow links and over long ones.
+"""Times calls beside Gloo between network namespaces, over slow links and over long ones.
 
 Run it as root on an otherwise idle machine. It needs what `hosts` needs, g++ and Debian's
 libgloo-dev. The exit status is 1 if a target is missed.
@@ -8,6 +8,7 @@ libgloo-dev. The exit status is 1 if a target is missed.
 import argparse
 import subprocess
 import sys
+from dataclasses import dataclass
 from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
@@ -15,85 +16,82 @@ sys.path.append(str(HERE.parent / "peers"))
 
 import drivers
 
-MIB = 1 << 20
-DELAY_MS = 2
-# What TCP can carry over 1 Gbit/s, in MB/s: 1,448 bytes of each frame of 1,514.
-LINK = 125 * 1448 / 1514
+KIB, MIB = 1 << 10, 1 << 20
+# TCP carries 1,448 bytes in each frame of 1,514.
+PAYLOAD = 1448 / 1514
 
 
-def milliseconds(hosts: str, size: int, op: str = "allreduce") -> tuple[float, float]:
-    """Ours and Gloo's, with a rank for each digit of `hosts`."""
-    places = [
-        drivers.Host(f"10.77.0.{int(h) + 1}", ("ip", "netns", "exec", f"host{h}")) for h in hosts
+@dataclass
+class Case:
+    ranks: list[int]  # on each host
+    network: tuple[str, int]  # as `hosts` takes it
+    op: str
+    sizes: list[int]  # of the whole buffer
+    limit: float | None  # the most time, as a multiple of the least that the link allows
+    over_gloo: float | None = None  # the most time, as a multiple of Gloo's
+    variant: str = ""
+
+    def least_ms(self, size: int) -> float:
+        share = 1 - 1 / len(self.ranks)
+        crossings = {"allreduce": 2 * share, "reduce": 1}.get(self.op, share)
+        return size * crossings * 8 / PAYLOAD / self.network[1] / 1e3
+
+
+LINK, FAR = ("rate", 200), ("delay", 2)
+SWEEP = [8, KIB, 64 * KIB, MIB, 16 * MIB]
+CASES = {
+    "hosts-8": Case([1] * 8, LINK, "allreduce", [4 * MIB], 1.12, 1.03),
+    "hosts-32": Case([1] * 32, ("rate", 50), "allreduce", [2 * MIB], 1.12, 1.03),
+    "uneven": Case([4, 4, 4, 1], LINK, "allreduce", [13 * MIB], 1.12),
+    "reduce-scatter": Case([4] * 4, LINK, "reduce_scatter", [16 * MIB], 1.12),
+    "allgather": Case([4] * 4, LINK, "allgather", [16 * MIB], 1.12),
+    "reduce": Case([4] * 4, LINK, "reduce", [8 * MIB], 1.12),
+    "bf16": Case([2] * 4, LINK, "allreduce", [8 * MIB], 1.7, variant="bf16"),
+    "int8": Case([2] * 4, LINK, "allreduce", [16 * MIB], 0.33, variant="int8"),
+    "capped": Case([1] * 4, ("capped", 200), "allreduce", [16 * MIB], 1 / 0.85),
+    "far-4": Case([1] * 4, FAR, "allreduce", SWEEP, None, 1),
+    "far-16": Case([1] * 16, FAR, "allreduce", SWEEP[:-1] + [4 * MIB], None, 1),
+}
+
+
+def measure(name: str) -> bool:
+    """Prints a row for each size, and says whether all met their targets."""
+    case, met = CASES[name], True
+    hosts = [
+        drivers.Host(f"10.77.0.{host + 1}", ("ip", "netns", "exec", f"host{host}"))
+        for host, count in enumerate(case.ranks)
+        for _ in range(count)
     ]
-    ours, gloo = (drivers.measure(name, places, op, [size])[0] / 1000 for name in ("auto", "gloo"))
-    return ours, gloo
-
-
-def row(what: str, ours: float, gloo: float, target: str = "", met: bool = True) -> bool:
-    print(f"{what:<50} {ours:>9.2f} {gloo:>9.2f}  {target}{'' if met else '  MISSED'}", flush=True)
+    parts = len(hosts) if case.op in ("reduce_scatter", "allgather") else 1
+    for size in case.sizes:
+        ours = drivers.measure(f"auto-{case.variant}", hosts, case.op, [size // parts])[0] / 1e3
+        # Gloo has no compression, and its driver no bf16, so there it sums as many bytes of f32.
+        gloo = drivers.measure("gloo", hosts, case.op, [size // parts])[0] / 1e3
+        least = case.least_ms(size)
+        missed = any(most and ours > most * of for most, of in [(case.limit, least), (case.over_gloo, gloo)])
+        shares = f"{ours / least:>9.2f} {gloo / least:>6.2f}" if case.limit else ""
+        print(f"{name:<15} {size:>9} {ours:>12.2f} {gloo:>9.2f} {shares}{'  MISSED' * missed}", flush=True)
+        met &= not missed
     return met
-
-
-def rate(scale: int) -> list[bool]:
-    size = 64 * MIB // scale
-    name = f"{size / MIB:g} MiB"
-    four, two, doubled = (milliseconds(hosts, size) for hosts in ("0123", "01", "0011"))
-    ours, gloo = (size * 2 * 3 / 4 / time / 1000 for time in four)
-    ratios = doubled[0] / two[0], doubled[1] / two[1]
-    return [
-        row(f"{name}, 4 hosts, ms", *four),
-        row("  bus bandwidth, MB/s", ours, gloo),
-        row(
-            f"  % of the link's {LINK:.1f} MB/s",
-            100 * ours / LINK,
-            100 * gloo / LINK,
-            ">= 90",
-            ours >= 0.9 * LINK,
-        ),
-        row(f"{name}, 2 hosts with 1 rank each, ms", *two),
-        row(f"{name}, 2 hosts with 2 ranks each, ms", *doubled),
-        row("  ratio", *ratios, "<= 1.15", ratios[0] <= 1.15),
-    ]
-
-
-def delay(scale: int) -> list[bool]:
-    size = 16 * MIB // scale
-    small, large = milliseconds("0123", 8), milliseconds("0123", size)
-    limit = 2 * DELAY_MS * 1.2
-    return [
-        row("8 B one way (half a ping-pong), ms", *milliseconds("01", 8, "pingpong")),
-        row("8 B, 4 hosts, ms", *small, f"<= {limit}", small[0] <= limit),
-        row(f"{size / MIB:g} MiB, 4 hosts, ms", *large, "<= Gloo", large[0] <= large[1]),
-    ]
-
-
-# Each suite, and the setting of `hosts` that it runs under.
-SUITES = {"rate": (rate, "1gbit"), "delay": (delay, str(DELAY_MS))}
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("suite", nargs="?", choices=SUITES, help="default: both")
-    parser.add_argument(
-        "--check", action="store_true", help="only see that all runs: tiny sizes, no optimisation"
-    )
+    parser.add_argument("cases", nargs="*", metavar="CASE", help=f"{' '.join(CASES)} (default: all)")
     parser.add_argument("--inside", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
+    if unknown := set(options.cases) - set(CASES):
+        parser.error(f"unknown case: {' '.join(sorted(unknown))}")
     if options.inside:
-        met = SUITES[options.suite][0](64 if options.check else 1)
-        return not (all(met) or options.check)
+        return not measure(options.cases[0])
 
-    drivers.build({"gloo"}, release=not options.check)
+    drivers.build({"gloo"}, release=True)
+    print(f"{'case':<15} {'bytes':>9} {'allhands, ms':>12} {'Gloo, ms':>9} over the link's least", flush=True)
     failed = False
-    for name in [options.suite] if options.suite else SUITES:
-        setting = SUITES[name][1]
-        print(f"\n{f'{name} {setting}':<50} {'allhands':>9} {'Gloo':>9}  target", flush=True)
-        inside = [sys.executable, __file__, name, "--inside", *["--check"] * options.check]
-        failed |= (
-            subprocess.run([str(HERE / "hosts"), name, setting, *inside], check=False).returncode
-            != 0
-        )
+    for name in options.cases or CASES:
+        network = [str(it) for it in (len(CASES[name].ranks), *CASES[name].network)]
+        command = [str(HERE / "hosts"), *network, sys.executable, __file__, name, "--inside"]
+        failed |= subprocess.run(command, check=False).returncode != 0
     return failed
 
 

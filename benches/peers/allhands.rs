@@ -1,7 +1,8 @@
 //! The driver for allhands: the method of `sweep.h`, through the public API alone.
 //!
-//! `VARIANT` may be `async` (that API in place of the blocking one), `bf16` (in place of f32), or
-//! `tensors` (an allreduce of 200 slices in place of one).
+//! `VARIANT` may be `async` (that API in place of the blocking one), `bf16` (in place of f32),
+//! `int8` (which allows for compression), or `tensors`
+//! (an allreduce of 200 slices in place of one).
 
 use allhands::Op::{Max, Sum};
 use allhands::bf16;
@@ -131,7 +132,9 @@ macro_rules! sweep {
                     0 => {
                         let result = if out.is_empty() { &data } else { &out };
                         let expected = |i: usize| element(call.expected(rank, size, i / n));
-                        if result.iter().enumerate().any(|(i, &x)| x != expected(i)) {
+                        let slack = if $variant == "int8" { 0.02 } else { 0.0 };
+                        let is_near = |x, y| (f32::from(x) - f32::from(y)).abs() <= slack * f32::from(y);
+                        if !result.iter().enumerate().all(|(i, &x)| is_near(x, expected(i))) {
                             return Err(format!("wrong result at {bytes} bytes").into());
                         }
                         data.fill(element(0));

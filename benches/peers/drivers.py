@@ -116,6 +116,7 @@ def processes(
             "ALLHANDS_INTERFACE": host.address if host.enter else "lo",
             "ALLHANDS_TRANSPORT": transport,
             "ALLHANDS_REPRODUCIBLE": str(int(variant == "reproducible")),
+            "ALLHANDS_COMPRESSION": "int8" if variant == "int8" else "none",
             "VARIANT": variant,
         }
 
