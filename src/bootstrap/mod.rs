@@ -109,6 +109,15 @@ impl Request {
         {
             return Err(Error::new(ErrorKind::Setting, "a timeout is zero; each must be longer"));
         }
+        if let Some(streams) =
+            settings.streams.filter(|it| !(1..=settings::MOST_STREAMS).contains(it))
+        {
+            let text = format!(
+                "ALLHANDS_STREAMS is {streams}, but must be from 1 to {}",
+                settings::MOST_STREAMS
+            );
+            return Err(Error::new(ErrorKind::Setting, text));
+        }
         let deadline = Instant::now() + settings.connect_timeout;
         loop {
             let runtime = Runtime::start(settings, store.is_some())?;

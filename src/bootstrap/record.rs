@@ -25,12 +25,20 @@ pub(super) struct Arrival {
     reproducible: bool,
     stragglers: bool,
     mesh: Option<bool>,
+    streams: Option<usize>,
 }
 
 impl Arrival {
     pub fn new(size: usize, member: Member, settings: &Settings) -> Self {
-        let Settings { reproducible, stragglers, mesh, .. } = *settings;
-        Self { size, member, reproducible, stragglers, mesh: mesh.map(|mesh| mesh == Mesh::Full) }
+        let Settings { reproducible, stragglers, mesh, streams, .. } = *settings;
+        Self {
+            size,
+            member,
+            reproducible,
+            stragglers,
+            streams,
+            mesh: mesh.map(|mesh| mesh == Mesh::Full),
+        }
     }
 
     /// A setting that all ranks must share, and that this one has differently.
@@ -39,6 +47,7 @@ impl Arrival {
         let shared = [
             ("ALLHANDS_REPRODUCIBLE", self.reproducible == ours.reproducible),
             ("ALLHANDS_STRAGGLERS", self.stragglers == ours.stragglers),
+            ("ALLHANDS_STREAMS", self.streams == ours.streams),
             ("ALLHANDS_MESH", self.mesh == ours.mesh),
         ];
         shared.into_iter().find(|(_, agrees)| !agrees).map(|(name, _)| name)

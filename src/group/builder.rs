@@ -60,7 +60,8 @@ impl<G> Builder<G> {
         self.set(|it| it.transport = transport)
     }
 
-    /// The interface, address or subnet to listen on (`ALLHANDS_INTERFACE`, else all of them).
+    /// The interface, address or subnet to listen on (`ALLHANDS_INTERFACE`, else all of them). With
+    /// a list, long transfers are spread over all that it names.
     pub fn interface(self, interface: impl Into<String>) -> Self {
         self.set(|it| it.interface = Some(interface.into()))
     }
@@ -123,6 +124,12 @@ impl<G> Builder<G> {
     /// The fewest ranks that [`Group::shrink`] may leave (`ALLHANDS_MIN_SIZE`, else 1).
     pub fn min_size(self, ranks: usize) -> Self {
         self.set(|it| it.min_size = ranks)
+    }
+
+    /// Over how many TCP connections a long transfer is spread, from 1 to 16 (`ALLHANDS_STREAMS`, else 4
+    /// between hosts and 1 within one). All ranks must choose the same.
+    pub fn streams(self, count: usize) -> Self {
+        self.set(|it| it.streams = Some(count))
     }
 
     /// When TCP links are made (`ALLHANDS_MESH`). Without it, a group of up to 64 hosts makes all of

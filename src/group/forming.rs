@@ -144,7 +144,10 @@ impl Group {
                 scope: Arc::new(Arc::downgrade(&scope).into()),
                 ..Lineage::default()
             },
-            engine: Engine::new(Waiting::new(scope, backoff, context.blocking)),
+            engine: Engine::new(
+                Waiting::new(scope, backoff, context.blocking),
+                context.settings.streams,
+            ),
             usual: Usual {
                 limit: Limit::usual(context.settings.timeout),
                 compression: context.settings.compression,

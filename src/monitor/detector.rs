@@ -253,7 +253,8 @@ impl Detector {
                 (inquiry.answers, inquiry.last_answer) = (gossip.answers, gossip.now);
             }
             if gossip.now < inquiry.last_answer + PATIENCE / 2 {
-                return drop(self.inquiries.insert(question, inquiry));
+                self.inquiries.insert(question, inquiry);
+                return;
             }
         }
         let answered =

@@ -1,14 +1,11 @@
 //! The loop that moves what an algorithm has queued, and waits when nothing can move.
 
-use super::{
-    Engine, Fault, Flow, Steps, Topology,
-    lane::{Lane, Memory},
-};
+use super::{Engine, Fault, Flow, Steps, Topology, lane::Memory};
 use crate::{
     monitor::Evidence,
     types::signature::{Head, Signature},
 };
-use allhands_transports::{Interest, Link, Readiness};
+use allhands_transports::{Interest, Link};
 
 /// With more lanes than this at work, one system call that asks which are ready saves several.
 const TRIED_BLINDLY: usize = 4;
@@ -30,7 +27,7 @@ impl Steps<'_> {
         self.engine.waiting.reset();
         loop {
             let (moved, done) = self.advance(ticket)?;
-            let Engine { waiting, unlinked, .. } = &mut *self.engine;
+            let waiting = &mut self.engine.waiting;
             if moved > 0 {
                 waiting.reset();
             }
@@ -40,9 +37,8 @@ impl Steps<'_> {
             if done {
                 return Ok(());
             }
-            // A network's buffers keep a long transfer going, so there a spin gains nothing. Nor does
-            // it while the background thread makes a link.
-            if *unlinked > 0 || self.topology.multi_host && self.output.len() > STREAMING {
+            // A network's buffers keep a long transfer going, so there a spin gains nothing.
+            if self.topology.multi_host && self.output.len() > STREAMING {
                 waiting.skip_to_park();
             }
             if moved == 0
@@ -57,15 +53,14 @@ impl Steps<'_> {
     /// Tries each lane that may be ready once. Returns the bytes moved, and whether the wait is over.
     #[inline]
     pub(super) fn advance(&mut self, ticket: Option<usize>) -> Flow<(usize, bool)> {
-        if self.engine.unlinked > 0 {
+        if self.engine.linker.has_made() {
             self.engine.install_links();
         }
         let asks = self.engine.active.len() > TRIED_BLINDLY && !self.topology.is_one_host();
         if asks {
-            self.engine.subscribe_lanes(ticket);
+            self.engine.ask_readiness(ticket.is_none())?;
         }
-        let Engine { lanes, active, signature, head, scratch, waiting, .. } = &mut *self.engine;
-        let readiness = if asks { waiting.poll()? } else { Readiness::default() };
+        let Engine { lanes, active, signature, head, scratch, .. } = &mut *self.engine;
         let mut memory = Memory {
             input: &self.input,
             output: &mut self.output,
@@ -74,28 +69,21 @@ impl Steps<'_> {
         };
         let (mut moved, mut done, mut kept) = (0, true, 0);
         // All sends go first, since the peers are waiting for them.
-        let mut ready = readiness;
         for &peer in active.iter() {
             let Some(lane) = &mut lanes[peer] else { continue };
-            if ready.of(&lane.link).write {
+            if !asks || lane.ready.write {
                 moved += lane.send(peer, head, &memory)?;
             }
         }
-        ready = readiness;
         for index in 0..active.len() {
             let peer = active[index];
             let Some(lane) = &mut lanes[peer] else { continue };
-            let Interest { read, write } = ready.of(&lane.link);
+            let Interest { read, write } = if asks { lane.ready } else { Interest::BOTH };
             if read {
                 moved += lane.recv(peer, (signature, head), &mut memory)?;
             }
-            let next = lane.recvs.transfers.front();
-            if ticket.is_none()
-                && next.is_none()
-                && lane.sends.transfers.is_empty()
-                && (read || write)
-            {
-                lane.listed = !lane.link.settle().map_err(|error| Fault::link(peer, &error))?;
+            if ticket.is_none() && lane.is_idle() && (read || write) {
+                lane.listed = !lane.settle(peer)?;
             }
             done &= ticket.map_or(!lane.listed, |ticket| lane.is_past(ticket));
             active[kept] = peer;
@@ -108,17 +96,22 @@ impl Steps<'_> {
     /// Prepares a park. Returns false if there is work after all.
     #[cold]
     fn subscribe(&mut self, ticket: Option<usize>) -> Flow<bool> {
-        let Engine { lanes, active, waiting, linker, .. } = &*self.engine;
+        let (Engine { lanes, active, waiting, linker, .. }, finishing) =
+            (&mut *self.engine, ticket.is_none());
         // A socket tells by itself that its peer has gone.
-        let orphaned = |&&peer: &&usize| match &lanes[peer] {
-            Some(Lane { link: Link::Shared(_), sends, recvs, .. }) => {
-                !(sends.transfers.is_empty() && recvs.transfers.is_empty())
-                    && waiting.scope.has_departed(peer)
-            }
-            Some(Lane { link: Link::Pending, .. }) => linker.is_hopeless(peer),
-            _ => false,
+        let mut orphaned = |peer: usize| match &mut lanes[peer] {
+            Some(lane) if lane.is_shared() => !lane.is_idle() && waiting.scope.has_departed(peer),
+            Some(lane) => lane.awaited(finishing).any(|(index, _)| {
+                let is_pending = matches!(lane.stream(index), Link::Pending);
+                // The other streams will be needed too.
+                if is_pending && index > 0 && !waiting.scope.has_departed(peer) {
+                    (1..lane.streams()).for_each(|stream| linker.want(peer, stream));
+                }
+                is_pending && linker.is_hopeless(peer, index)
+            }),
+            None => false,
         };
-        if let Some(&peer) = active.iter().find(orphaned) {
+        if let Some(&peer) = active.iter().find(|&&peer| orphaned(peer)) {
             // It may have written the rest just before it went.
             return if self.advance(ticket)?.0 > 0 {
                 Ok(false)
@@ -126,11 +119,10 @@ impl Steps<'_> {
                 Err(Evidence::Lost(peer).into())
             };
         }
-        self.engine.subscribe_lanes(ticket);
+        self.engine.subscribe_lanes(finishing);
         let Engine { lanes, active, waiting, .. } = &mut *self.engine;
-        let is_awaited = |&peer: &usize| {
-            lanes[peer].as_ref().is_some_and(|lane| interest(lane, ticket) != Interest::default())
-        };
+        let is_awaited =
+            |&peer: &usize| lanes[peer].iter().any(|lane| lane.awaited(finishing).next().is_some());
         waiting.publish(active.iter().copied().filter(is_awaited));
         Ok(true)
     }
@@ -184,22 +176,24 @@ impl Steps<'_> {
 }
 
 impl Engine {
-    fn subscribe_lanes(&mut self, ticket: Option<usize>) {
+    fn subscribe_lanes(&mut self, finishing: bool) {
         for &peer in &self.active {
-            let Some(lane) = &mut self.lanes[peer] else { continue };
-            let interest = interest(lane, ticket);
-            if interest.read {
-                lane.link.expect(lane.recvs.promised());
+            if let Some(lane) = &mut self.lanes[peer] {
+                lane.subscribe(&mut self.waiting.parker, finishing);
             }
-            self.waiting.parker.subscribe(&lane.link, interest);
         }
     }
-}
 
-/// A lane with nothing queued is still listed only until what it sent has left the host.
-fn interest(lane: &Lane, ticket: Option<usize>) -> Interest {
-    let read = !lane.recvs.transfers.is_empty();
-    Interest { read, write: !lane.sends.transfers.is_empty() || (ticket.is_none() && !read) }
+    fn ask_readiness(&mut self, finishing: bool) -> Flow {
+        self.subscribe_lanes(finishing);
+        let mut readiness = self.waiting.poll()?;
+        for &peer in &self.active {
+            if let Some(lane) = &mut self.lanes[peer] {
+                lane.note_readiness(&mut readiness, finishing);
+            }
+        }
+        Ok(())
+    }
 }
 
 #[inline]

@@ -2,17 +2,24 @@
 //!
 //! Both ends queue the same transfers in the same order, so the stream needs no framing. A phase's
 //! head goes in front of its first bytes in each direction, even if there are none.
+//!
+//! Clouds hold one TCP flow well under a card's speed, so a link may have several streams. A byte's place
+//! in its phase says which it takes, and short phases keep to the first.
 
 use super::{Buffer, Fault, Flow};
 use crate::types::{
     Source, Target,
     signature::{Head, Signature},
 };
-use allhands_transports::Link;
+use allhands_transports::{Interest, Link, Parker, Readiness};
 use bytemuck::{bytes_of, bytes_of_mut};
 use std::{collections::VecDeque, ops::Range};
 
 const HEAD: usize = size_of::<Head>();
+/// So much of a phase takes the first stream. The rest goes round all of them, a stripe at a time.
+const UNSTRIPED: usize = 4 * STRIPE;
+/// This fits a socket's first buffers, so a sender gets on to the next stream at once.
+const STRIPE: usize = 64 << 10;
 
 pub(super) struct Transfer {
     pub buffer: Buffer,
@@ -26,11 +33,13 @@ pub(super) struct Queue {
     pub transfers: VecDeque<(usize, Transfer)>,
     /// The last phase that used this direction.
     phase: u64,
+    /// The bytes of the first transfer's phase that have moved.
+    offset: usize,
 }
 
 impl Queue {
     fn new() -> Self {
-        Self { transfers: VecDeque::new(), phase: u64::MAX }
+        Self { transfers: VecDeque::new(), phase: u64::MAX, offset: 0 }
     }
 
     #[inline]
@@ -46,12 +55,15 @@ impl Queue {
         self.transfers.push_back((if headed { HEAD } else { 0 }, transfer));
     }
 
-    /// What is left of the first transfer, once the call's signature has been seen to agree.
-    pub fn promised(&self) -> usize {
-        self.transfers
-            .front()
-            .filter(|(head, _)| *head == 0)
-            .map_or(0, |(_, first)| first.range.len())
+    /// Which of so many `streams` the next bytes take, and how many may.
+    #[inline]
+    fn stripe(&self, streams: usize) -> (usize, usize) {
+        match self.transfers.front() {
+            _ if streams == 1 => (0, usize::MAX),
+            Some((0, _)) if self.offset < UNSTRIPED => (0, UNSTRIPED - self.offset),
+            Some((0, _)) => ((self.offset / STRIPE + 1) % streams, STRIPE - self.offset % STRIPE),
+            _ => (0, UNSTRIPED),
+        }
     }
 
     /// Runs `transfer` in place of the phase's first one, unless others are queued ahead of it.
@@ -69,6 +81,7 @@ impl Queue {
     fn advance(&mut self, moved: usize) {
         let (head, Transfer { range, .. }) = &mut self.transfers[0];
         range.start += moved.saturating_sub(*head);
+        self.offset = if *head == 0 { self.offset + moved } else { moved.saturating_sub(*head) };
         *head = head.saturating_sub(moved);
         if range.start == range.end && *head == 0 {
             self.transfers.pop_front();
@@ -77,7 +90,13 @@ impl Queue {
 }
 
 pub(super) struct Lane {
-    pub link: Link,
+    link: Link,
+    /// The further streams.
+    more: Vec<Link>,
+    /// The first stream whose bytes have not all left the host, when last seen.
+    unsettled: usize,
+    /// What is worth trying.
+    pub ready: Interest,
     pub sends: Queue,
     pub recvs: Queue,
     /// Whether it is on the engine's list of active lanes.
@@ -94,14 +113,81 @@ pub(super) struct Memory<'a, 'b> {
 }
 
 impl Lane {
-    pub fn new(link: Link) -> Self {
+    pub fn new(link: Link, streams: usize) -> Self {
         Self {
             sends: Queue::new(),
             recvs: Queue::new(),
             link,
+            more: (1..streams).map(|_| Link::Pending).collect(),
+            unsettled: 0,
+            ready: Interest::BOTH,
             listed: false,
             theirs: Head::default(),
         }
+    }
+
+    #[inline]
+    pub fn streams(&self) -> usize {
+        1 + self.more.len()
+    }
+
+    #[inline]
+    pub fn stream(&mut self, index: usize) -> &mut Link {
+        if index == 0 { &mut self.link } else { &mut self.more[index - 1] }
+    }
+
+    pub fn is_shared(&self) -> bool {
+        self.link.is_shared()
+    }
+
+    #[inline]
+    pub fn is_idle(&self) -> bool {
+        self.sends.transfers.is_empty() && self.recvs.transfers.is_empty()
+    }
+
+    /// The streams that it waits on, and for what. With nothing queued, a lane that is `finishing`
+    /// waits until what it has sent has left the host.
+    pub fn awaited(&self, finishing: bool) -> impl Iterator<Item = (usize, Interest)> + use<> {
+        let next = |queue: &Queue| queue.transfers.front().map(|_| queue.stripe(self.streams()).0);
+        let (reads, settles) = (next(&self.recvs), finishing && self.is_idle());
+        let writes = next(&self.sends).or(settles.then_some(self.unsettled));
+        let streams = reads.into_iter().chain(writes.filter(|_| writes != reads));
+        streams.map(move |it| (it, Interest { read: reads == Some(it), write: writes == Some(it) }))
+    }
+
+    pub fn subscribe(&mut self, parker: &mut Parker, finishing: bool) {
+        // Until its head has been seen to agree, a peer may be sending less.
+        let first = self.recvs.transfers.front().filter(|(head, _)| *head == 0);
+        let promised =
+            first.map_or(0, |(_, it)| it.range.len()).min(self.recvs.stripe(self.streams()).1);
+        for (index, interest) in self.awaited(finishing) {
+            if interest.read {
+                self.stream(index).expect(promised);
+            }
+            parker.subscribe(self.stream(index), interest);
+        }
+    }
+
+    /// Takes the answers to [`subscribe`](Self::subscribe).
+    pub fn note_readiness(&mut self, readiness: &mut Readiness<'_>, finishing: bool) {
+        self.ready = Interest::default();
+        for (index, interest) in self.awaited(finishing) {
+            let Interest { read, write } = readiness.of(self.stream(index));
+            self.ready.read |= read && interest.read;
+            self.ready.write |= write && interest.write;
+        }
+    }
+
+    /// Whether what was sent would outlive this process.
+    #[inline]
+    pub fn settle(&mut self, peer: usize) -> Flow<bool> {
+        for index in 0..self.streams() {
+            if !self.stream(index).settle().map_err(|error| Fault::link(peer, &error))? {
+                self.unsettled = index;
+                return Ok(false);
+            }
+        }
+        Ok(true)
     }
 
     /// Whether the transfers stamped up to `ticket` are done.
@@ -137,7 +223,11 @@ impl Lane {
             _ => memory.output.front(range.clone()),
         };
         let head = &bytes_of(&mine.0)[HEAD - left..];
-        let moved = self.link.send(head, body).map_err(|error| Fault::link(peer, &error))?;
+        let (index, most) = self.sends.stripe(self.streams());
+        let moved = self
+            .stream(index)
+            .send(head, &body[..body.len().min(most)])
+            .map_err(|error| Fault::link(peer, &error))?;
         self.sends.advance(moved);
         Ok(moved)
     }
@@ -153,16 +243,16 @@ impl Lane {
         let Some((left, Transfer { buffer, range, .. })) = self.recvs.transfers.front() else {
             return Ok(0);
         };
+        let (index, most) = self.recvs.stripe(self.streams());
+        let range = range.start..range.start + range.len().min(most);
+        let link = if index == 0 { &mut self.link } else { &mut self.more[index - 1] };
         let head = &mut bytes_of_mut(&mut self.theirs.0)[HEAD - left..];
         let body = match buffer {
-            Buffer::Scratch => &mut memory.scratch[range.clone()],
-            _ => memory.output.front_mut(range.clone()),
+            Buffer::Scratch => &mut memory.scratch[range],
+            _ => memory.output.front_mut(range),
         };
-        let moved = if memory.spills {
-            self.link.recv_past_caches(head, body)
-        } else {
-            self.link.recv(head, body)
-        };
+        let moved =
+            if memory.spills { link.recv_past_caches(head, body) } else { link.recv(head, body) };
         let moved = moved.map_err(|error| Fault::link(peer, &error))?;
         if (1..=moved).contains(left) && self.theirs != *mine {
             return Err(Fault::disagreement(peer, self.theirs, *signature));

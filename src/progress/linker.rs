@@ -9,7 +9,7 @@ use crate::{
     monitor::{Evidence, Scope},
     rendezvous::Backoff,
     runtime::{DialError, Service},
-    types::settings::FOREVER,
+    types::settings::{FOREVER, MOST_STREAMS},
 };
 use allhands_transports::{Link, Waker, shared, tcp};
 use parking_lot::Mutex;
@@ -34,6 +34,9 @@ const DIALS: usize = 64;
 /// A peer that turns this many away in a row holds a link whose receipt was lost.
 const REFUSALS: u32 = 30;
 
+/// A peer, and one of the streams to it.
+type Key = (usize, usize);
+
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 enum Phase {
     Dialling,
@@ -57,8 +60,8 @@ pub(super) struct Linker {
 
 #[derive(Default)]
 struct State {
-    phases: BTreeMap<usize, Phase>,
-    made: Vec<(usize, Link)>,
+    phases: BTreeMap<Key, Phase>,
+    made: Vec<(Key, Link)>,
 }
 
 enum Failure {
@@ -85,54 +88,59 @@ impl Linker {
     }
 
     /// Starts on the link to `peer`, unless that has been done. The scope is woken when it is made.
-    pub fn want(self: &Arc<Self>, peer: usize) {
+    pub fn want(self: &Arc<Self>, peer: usize, stream: usize) {
         if let std::collections::btree_map::Entry::Vacant(entry) =
-            self.state.lock().phases.entry(peer)
+            self.state.lock().phases.entry((peer, stream))
         {
             entry.insert(Phase::Dialling);
-            self.scope.spawn(Box::pin(self.clone().dial(peer)));
+            self.scope.spawn(Box::pin(self.clone().dial((peer, stream))));
         }
     }
 
     /// Whether `peer` has gone, and has left no link that is still to be taken.
-    pub fn is_exhausted(&self, peer: usize) -> bool {
+    pub fn is_exhausted(&self, peer: usize, stream: usize) -> bool {
         self.scope.has_departed(peer)
-            && self.state.lock().phases.get(&peer).is_none_or(|it| *it == Phase::Taken)
+            && self.state.lock().phases.get(&(peer, stream)).is_none_or(|it| *it == Phase::Taken)
     }
 
     /// The same, for a link that is needed. While there is hope, it is worked on.
-    pub fn is_hopeless(self: &Arc<Self>, peer: usize) -> bool {
-        self.is_exhausted(peer) || {
-            self.want(peer);
+    pub fn is_hopeless(self: &Arc<Self>, peer: usize, stream: usize) -> bool {
+        self.is_exhausted(peer, stream) || {
+            self.want(peer, stream);
             false
         }
     }
 
+    #[inline]
+    pub fn has_made(&self) -> bool {
+        self.has_made.load(Relaxed)
+    }
+
     /// The links that have been made since the last call.
     #[inline]
-    pub fn take(&self) -> Vec<(usize, Link)> {
-        if !self.has_made.load(Relaxed) {
+    pub fn take(&self) -> Vec<(Key, Link)> {
+        if !self.has_made() {
             return Vec::new();
         }
         let State { phases, made } = &mut *self.state.lock();
         self.has_made.store(false, Relaxed);
-        phases.extend(made.iter().map(|&(peer, _)| (peer, Phase::Taken)));
+        phases.extend(made.iter().map(|&(key, _)| (key, Phase::Taken)));
         std::mem::take(made)
     }
 
     /// Ends the work on a link, well or not.
-    fn finish(&self, peer: usize, link: Option<Link>) {
+    fn finish(&self, key @ (peer, _): Key, link: Option<Link>) {
         let mut state = self.state.lock();
         match link {
             Some(link) => {
                 if let Link::Tcp(stream) = &link {
                     self.scope.gauges.lock().push((peer, stream.gauge()));
                 }
-                state.phases.insert(peer, Phase::Made);
-                state.made.push((peer, link));
+                state.phases.insert(key, Phase::Made);
+                state.made.push((key, link));
                 self.has_made.store(true, Relaxed);
             }
-            None => drop(state.phases.remove(&peer)),
+            None => drop(state.phases.remove(&key)),
         }
         drop(state);
         self.scope.wake();
@@ -166,12 +174,12 @@ impl Linker {
         }
     }
 
-    async fn dial(self: Arc<Self>, peer: usize) {
+    async fn dial(self: Arc<Self>, key @ (peer, _): Key) {
         let (scope, liveness) = (&self.scope, self.scope.monitor.liveness);
         let (mut backoff, mut refusals) = (Backoff::new(Duration::from_millis(5), liveness / 8), 0);
         // An attempt is cut short, since TCP backs off too far to notice the end of an outage.
         let (mut patience, mut failing_since) = (liveness / 4, None);
-        let is_dialling = || self.state.lock().phases.get(&peer) == Some(&Phase::Dialling);
+        let is_dialling = || self.state.lock().phases.get(&key) == Some(&Phase::Dialling);
         // What the peer sent before it went may still be on its way.
         let given_up = async || {
             while !scope.has_departed(peer) {
@@ -182,14 +190,14 @@ impl Linker {
         while is_dialling() {
             let began = Instant::now();
             let attempt = tokio::select! {
-                attempt = self.attempt(peer, patience) => attempt,
+                attempt = self.attempt(key, patience) => attempt,
                 () = given_up() => Err(Failure::Unreachable),
             };
             match attempt {
-                Ok(link) => return self.finish(peer, Some(link)),
+                Ok(link) => return self.finish(key, Some(link)),
                 Err(Failure::Fatal(fault)) => return fault.report(scope),
                 Err(_) if !is_dialling() => return,
-                Err(_) if scope.has_departed(peer) => return self.finish(peer, None),
+                Err(_) if scope.has_departed(peer) => return self.finish(key, None),
                 Err(Failure::Slow) => patience = FOREVER,
                 // Heartbeats may still flow, on links that are older than a firewall's rule.
                 Err(Failure::Unreachable)
@@ -208,7 +216,7 @@ impl Linker {
         }
     }
 
-    async fn attempt(&self, peer: usize, patience: Duration) -> Result<Link, Failure> {
+    async fn attempt(&self, (peer, stream): Key, patience: Duration) -> Result<Link, Failure> {
         let Scope { monitor, rank, .. } = &*self.scope;
         let (contact, id) = (&self.scope.member(peer).contact, self.scope.service(self.service));
         let permit = self.dials.acquire().await;
@@ -221,8 +229,10 @@ impl Linker {
             };
             return pipe.await.map(Link::Shared).map_err(|error| self.classify(error));
         }
+        let (contact, from) =
+            (&contact.for_stream(stream), stream * self.scope.members.len() + rank);
         let dialled =
-            monitor.endpoint.dial_once(contact, id, *rank, Instant::now() + patience).await;
+            monitor.endpoint.dial_once(contact, id, from, Instant::now() + patience).await;
         drop(permit);
         let fatal =
             |kind, culprit, reason| Failure::Fatal(Fault::proof(kind, vec![culprit], reason));
@@ -247,10 +257,13 @@ impl Linker {
         async move {
             loop {
                 tokio::select! {
-                    (peer, stream) = sockets.next() => self.accept_socket(peer, stream),
+                    (from, stream) = sockets.next() => {
+                        let size = self.scope.members.len();
+                        self.accept_socket((from % size, from / size), stream);
+                    }
                     (peer, stream) = pipes.next() => {
-                        if let Some(ranks) = self.is_mate(peer).filter(|_| self.admits(peer)) {
-                            self.scope.spawn(self.clone().accept_pipe(peer, stream, ranks));
+                        if let Some(ranks) = self.is_mate(peer).filter(|_| self.admits((peer, 0))) {
+                            self.scope.spawn(self.clone().accept_pipe((peer, 0), stream, ranks));
                         }
                     }
                 }
@@ -258,34 +271,32 @@ impl Linker {
         }
     }
 
-    fn admits(&self, peer: usize) -> bool {
+    fn admits(&self, key @ (peer, stream): Key) -> bool {
         let (me, mut state) = (self.scope.rank, self.state.lock());
         let wins = |phase: &Phase| *phase == Phase::Dialling && peer < me;
-        let admits = peer < self.scope.members.len()
-            && peer != me
-            && state.phases.get(&peer).is_none_or(wins);
+        let admits = stream < MOST_STREAMS && peer != me && state.phases.get(&key).is_none_or(wins);
         if admits {
-            state.phases.insert(peer, Phase::Accepting);
+            state.phases.insert(key, Phase::Accepting);
         }
         admits
     }
 
-    fn accept_socket(&self, peer: usize, stream: TcpStream) {
+    fn accept_socket(&self, key: Key, stream: TcpStream) {
         // A dialler that has given up has closed its end already, and sends nothing before a receipt.
-        if !tcp::is_readable(&stream) && self.admits(peer) {
+        if !tcp::is_readable(&stream) && self.admits(key) {
             let link = tcp::send_now(&stream, &[0]).and_then(|_| tcp::Stream::new(stream));
-            self.finish(peer, link.ok().map(Link::Tcp));
+            self.finish(key, link.ok().map(Link::Tcp));
         }
     }
 
-    async fn accept_pipe(self: Arc<Self>, peer: usize, stream: UnixStream, ranks: usize) {
+    async fn accept_pipe(self: Arc<Self>, key: Key, stream: UnixStream, ranks: usize) {
         let pipe = async {
             tcp::send_now(&stream, &[0])?;
             shared::offer_pipe(&stream, self.own_waker()?, ranks).await
         };
         match pipe.await.map_err(|error| self.classify(error)) {
             Err(Failure::Fatal(fault)) => fault.report(&self.scope),
-            pipe => self.finish(peer, pipe.ok().map(Link::Shared)),
+            pipe => self.finish(key, pipe.ok().map(Link::Shared)),
         }
     }
 }

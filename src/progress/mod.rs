@@ -34,6 +34,9 @@ use lane::Lane;
 use linker::Linker;
 use std::sync::Arc;
 
+/// The streams of a link between hosts. Four flows of 5 Gbit/s, a common cap, fill most of a card.
+const STREAMS: usize = 4;
+
 /// Why a call cannot go on. The monitor turns it into a verdict.
 #[derive(Debug)]
 pub(crate) struct Fault(pub Option<Box<Evidence>>);
@@ -125,14 +128,14 @@ pub(crate) struct Engine {
     /// The peers whose lanes have work.
     active: Vec<usize>,
     linker: Arc<Linker>,
-    /// How many lanes wait for their links.
-    unlinked: usize,
+    /// How many streams a link has, if the user has said.
+    streams: Option<usize>,
     /// The host's shared memory, until the first call has attached it.
     pub unattached: Option<Arc<SegmentSetup>>,
 }
 
 impl Engine {
-    pub fn new(waiting: Waiting) -> Self {
+    pub fn new(waiting: Waiting, streams: Option<usize>) -> Self {
         let size = waiting.scope.members.len();
         Self {
             linker: Linker::new(waiting.scope.clone(), Service::Calls),
@@ -149,7 +152,7 @@ impl Engine {
             kept: None,
             lanes: (0..size).map(|_| None).collect(),
             active: Vec::new(),
-            unlinked: 0,
+            streams,
             unattached: None,
         }
     }
@@ -172,10 +175,17 @@ impl Engine {
     /// A lane for a peer that has had none. Its link may still have to be made.
     #[cold]
     fn open_lane(&mut self, peer: usize) {
-        self.lanes[peer] = Some(Lane::new(Link::Pending));
-        self.unlinked += 1;
-        self.linker.want(peer);
+        self.socket_lane(peer);
+        self.linker.want(peer, 0);
         self.make_room();
+    }
+
+    fn socket_lane(&mut self, peer: usize) -> &mut Lane {
+        let scope = &self.waiting.scope;
+        let usual =
+            if scope.member(peer).place == scope.member(scope.rank).place { 1 } else { STREAMS };
+        self.lanes[peer]
+            .get_or_insert_with(|| Lane::new(Link::Pending, self.streams.unwrap_or(usual)))
     }
 
     /// Lets a call use every lane and park on it without allocating.
@@ -187,16 +197,13 @@ impl Engine {
     /// Puts the links that have been made into their lanes.
     #[cold]
     fn install_links(&mut self) {
-        for (peer, link) in self.linker.take() {
-            match &mut self.lanes[peer] {
-                Some(lane) if matches!(lane.link, Link::Pending) => {
-                    lane.link = link;
-                    self.unlinked -= 1;
-                }
-                Some(_) => {}
-                none => *none = Some(Lane::new(link)),
+        for ((peer, stream), link) in self.linker.take() {
+            let lane = self.socket_lane(peer);
+            if stream < lane.streams() && !lane.is_shared() {
+                *lane.stream(stream) = link;
             }
         }
+        self.make_room();
     }
 
     /// Makes the link to every peer that has none, and ends early only with a verdict.
@@ -204,7 +211,10 @@ impl Engine {
         let scope = self.waiting.scope.clone();
         let mut missing = Vec::from_iter((0..self.lanes.len()).filter(|&peer| peer != scope.rank));
         missing.retain(|&peer| self.lanes[peer].is_none());
-        missing.iter().filter(|&&peer| peer > scope.rank).for_each(|&peer| self.linker.want(peer));
+        missing
+            .iter()
+            .filter(|&&peer| peer > scope.rank)
+            .for_each(|&peer| self.linker.want(peer, 0));
         self.make_room();
         let linked = scope.until(|| {
             self.install_links();
@@ -227,7 +237,7 @@ impl Engine {
         let ((slots, waker, pipes), me) = (segment.split(&present), self.waiting.scope.rank);
         (self.slots, self.waiting.shared) = (Some(slots), Some(waker));
         for (&peer, pipe) in ranks.iter().filter(|&&rank| rank != me).zip(pipes) {
-            self.lanes[peer] = Some(Lane::new(Link::Shared(pipe)));
+            self.lanes[peer] = Some(Lane::new(Link::Shared(pipe), 1));
         }
         self.make_room();
         Ok(ranks)

@@ -25,7 +25,7 @@ impl Waiting {
 
     /// Takes all that a park needs. If some of it cannot be had, the park says so.
     pub(super) fn reserve(&mut self, peers: usize) {
-        let _ = (self.parker.reserve(peers), self.scope.waker());
+        let _ = (self.parker.reserve(2 * peers), self.scope.waker());
         let awaited = &mut self.scope.activities.parked().awaited;
         awaited.reserve(peers.saturating_sub(awaited.len()));
     }

@@ -24,6 +24,8 @@ pub(crate) struct Contact {
     shortcut: Option<SocketAddr>,
     /// As `host:port`.
     pub addresses: Vec<String>,
+    /// Whether those are cards that are all to be used, and not just ways to reach it.
+    has_cards: bool,
     /// Whether it also listens on a Unix socket.
     pub has_socket: bool,
 }
@@ -32,7 +34,14 @@ impl Contact {
     /// The contact of a runtime that does not listen.
     pub fn unreachable(id: Id) -> Self {
         let network = fingerprint([host::kernel(), host::network()].map(String::into_bytes));
-        Self { id, network, shortcut: None, addresses: Vec::new(), has_socket: false }
+        Self {
+            id,
+            network,
+            shortcut: None,
+            addresses: Vec::new(),
+            has_cards: false,
+            has_socket: false,
+        }
     }
 
     /// Anyone on the host can list the Unix sockets, so the name does not give away the id.
@@ -43,6 +52,16 @@ impl Contact {
     /// The same, but to be dialled only at an address that has worked.
     pub fn at(&self, address: SocketAddr) -> Self {
         Self { shortcut: None, addresses: vec![address.to_string()], ..*self }
+    }
+
+    /// The same, for one of the streams of a link.
+    pub fn for_stream(&self, stream: usize) -> Self {
+        let card =
+            self.addresses.get(stream % self.addresses.len().max(1)).filter(|_| self.has_cards);
+        Self {
+            addresses: card.map_or_else(|| self.addresses.clone(), |it| vec![it.clone()]),
+            ..*self
+        }
     }
 
     pub fn shortcut_from(&self, from: &Self) -> Option<String> {
@@ -58,8 +77,8 @@ impl Contact {
     }
 }
 
-/// Opens the listener that the settings ask for.
-pub(super) fn listen(id: Id, settings: &Settings) -> Result<(TcpListener, Contact)> {
+/// Opens the listeners that the settings ask for, which share one port.
+pub(super) fn listen(id: Id, settings: &Settings) -> Result<(Vec<TcpListener>, Contact)> {
     let usable = || -> Result<Vec<Interface>> {
         let mut all = if_addrs::get_if_addrs()?;
         // A link-local IPv6 address means nothing without the dialler's own interface.
@@ -67,32 +86,43 @@ pub(super) fn listen(id: Id, settings: &Settings) -> Result<(TcpListener, Contac
         all.sort_by_key(|interface| interface.ip().is_ipv6());
         Ok(all)
     };
-    let (listener, offered) = match &settings.interface {
+    let (listeners, offered) = match &settings.interface {
         Some(wanted) => {
-            let ip = choose(wanted, &usable()?)?;
-            (bind(ip, settings)?, vec![ip])
+            let (usable, mut ips) = (usable()?, Vec::new());
+            let names = wanted.split([',', ';', ' ']).filter(|name| !name.is_empty());
+            for ip in names.map(|name| choose(name, &usable)).collect::<Result<Vec<_>>>()? {
+                ips.extend((!ips.contains(&ip)).then_some(ip));
+            }
+            if ips.is_empty() {
+                ips.push(choose(wanted, &usable)?);
+            }
+            (bind(&ips, settings)?, ips)
         }
         None => {
             // A kernel without IPv6 has no IPv6 wildcard.
-            let listener = bind(Ipv6Addr::UNSPECIFIED.into(), settings)
-                .or_else(|_| bind(Ipv4Addr::UNSPECIFIED.into(), settings))?;
-            (listener, usable()?.iter().map(Interface::ip).filter(|ip| !ip.is_loopback()).collect())
+            let listeners = bind(&[Ipv6Addr::UNSPECIFIED.into()], settings)
+                .or_else(|_| bind(&[Ipv4Addr::UNSPECIFIED.into()], settings))?;
+            (
+                listeners,
+                usable()?.iter().map(Interface::ip).filter(|ip| !ip.is_loopback()).collect(),
+            )
         }
     };
-    let local = listener.local_addr()?;
+    let local = listeners[0].local_addr()?;
     let mut contact = Contact::unreachable(id);
     let at = |ip| SocketAddr::new(ip, local.port());
     contact.addresses = match &settings.advertise {
         Some(advertised) => vec![with_port(advertised, local.port())?],
         None => offered.into_iter().map(|ip| at(ip).to_string()).collect(),
     };
+    contact.has_cards = listeners.len() > 1;
     // Behind NAT, the advertised address may not lead back in from inside. A listener on loopback
     // that advertises another address is behind a tunnel, which is meant to be used.
     contact.shortcut = match local.ip() {
         ip if ip.is_unspecified() => Some(at(Ipv4Addr::LOCALHOST.into())),
         ip => (!ip.is_loopback()).then_some(local),
     };
-    Ok((listener, contact))
+    Ok((listeners, contact))
 }
 
 /// The first address that matches an interface's name, an address or a subnet.
@@ -115,15 +145,23 @@ fn choose(wanted: &str, interfaces: &[Interface]) -> Result<IpAddr> {
     })
 }
 
-fn bind(ip: IpAddr, settings: &Settings) -> Result<TcpListener> {
+fn bind(ips: &[IpAddr], settings: &Settings) -> Result<Vec<TcpListener>> {
+    let on_all = |mut port| {
+        let listen = |&ip: &IpAddr| {
+            let listener = tcp::listen(SocketAddr::new(ip, port), settings.keepalive())?;
+            port = listener.local_addr()?.port();
+            Ok(listener)
+        };
+        ips.iter().map(listen).collect::<io::Result<_>>()
+    };
     let ports = settings.ports.clone().unwrap_or(0..=0);
     let mut last = io::Error::other("the range is empty");
     // A group that this process has just dropped may take a moment to free its port.
     for pause_ms in [0, 20, 100, 300] {
         std::thread::sleep(std::time::Duration::from_millis(pause_ms));
         for port in ports.clone() {
-            match tcp::listen(SocketAddr::new(ip, port), settings.keepalive()) {
-                Ok(listener) => return Ok(listener),
+            match on_all(port) {
+                Ok(listeners) => return Ok(listeners),
                 Err(error) => last = error,
             }
         }
@@ -131,7 +169,7 @@ fn bind(ip: IpAddr, settings: &Settings) -> Result<TcpListener> {
             break;
         }
     }
-    let (low, high) = ports.into_inner();
+    let ((low, high), ip) = (ports.into_inner(), listed(ips.iter().map(IpAddr::to_string)));
     Err(match settings.ports {
         None => Error::from(last).during(format_args!("cannot listen on {ip}")),
         Some(_) => Error::new(

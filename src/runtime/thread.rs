@@ -74,10 +74,9 @@ impl Runtime {
     /// Starts a runtime, which can dial in any case, and be dialled if it `listens`.
     pub fn start(settings: &Settings, listens: bool) -> Result<Self> {
         let id = super::random()?;
-        let (listener, mut contact) = match listens {
-            true => addresses::listen(id, settings)
-                .map(|(listener, contact)| (Some(listener), contact))?,
-            false => (None, Contact::unreachable(id)),
+        let (listeners, mut contact) = match listens {
+            true => addresses::listen(id, settings)?,
+            false => (Vec::new(), Contact::unreachable(id)),
         };
         let ((stop, stopping), (done, stopped)) = (oneshot::channel(), oneshot::channel::<()>());
         let (ready, started) = std::sync::mpsc::channel();
@@ -100,7 +99,7 @@ impl Runtime {
                     keepalive,
                     exhausted: SetOnce::new(),
                 });
-                if let Some(listener) = listener {
+                for listener in listeners {
                     runtime.spawn(endpoint.clone().accept(TcpListener::from_std(listener)?));
                 }
                 if let Some(listener) = local {

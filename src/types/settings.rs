@@ -6,6 +6,9 @@ use std::{env, fmt, ops::RangeInclusive, path::PathBuf, str::FromStr, time::Dura
 /// Longer timeouts count as this one, which no clock overflows on.
 pub(crate) const FOREVER: Duration = Duration::from_secs(100 * 365 * 24 * 3600);
 
+/// The most TCP connections in one link.
+pub(crate) const MOST_STREAMS: usize = 16;
+
 /// How ranks on the same host exchange data.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 #[non_exhaustive]
@@ -69,6 +72,8 @@ pub(crate) struct Settings {
     /// `None` leaves it to the number of hosts.
     pub mesh: Option<Mesh>,
     pub replaces: Option<usize>,
+    /// `None` leaves it to where the peer is.
+    pub streams: Option<usize>,
     pub tuning: Tuning,
 }
 
@@ -92,6 +97,7 @@ impl Default for Settings {
             min_size: 1,
             mesh: None,
             replaces: None,
+            streams: None,
             tuning: Tuning::default(),
         }
     }
@@ -132,6 +138,7 @@ impl Settings {
             record: variable("ALLHANDS_RECORD").map(PathBuf::from),
             min_size: parsed(variable, "ALLHANDS_MIN_SIZE", count)?.unwrap_or(usual.min_size),
             mesh: parsed(variable, "ALLHANDS_MESH", mesh)?,
+            streams: parsed(variable, "ALLHANDS_STREAMS", count)?,
             replaces: parsed(variable, "ALLHANDS_REPLACES", count)?,
             tuning: usual.tuning,
         })
@@ -151,7 +158,7 @@ impl Settings {
 fn check_spelling(name: &str) -> Result<()> {
     const KNOWN: &str = "ADVERTISE CHECK_LABELS COMPRESSION CONNECT_TIMEOUT INTERFACE JOB JOIN \
         LIVENESS_TIMEOUT MESH MIN_SIZE PORTS RANK RECORD REPLACES REPRODUCIBLE RESTARTS SECRET \
-        SIZE STORE STRAGGLERS TIMEOUT TRANSPORT";
+        SIZE STORE STRAGGLERS STREAMS TIMEOUT TRANSPORT";
     let upper = name.to_ascii_uppercase();
     let Some(typed) = upper.strip_prefix("ALLHANDS_") else { return Ok(()) };
     // Kubernetes sets this for a Service named allhands. Its other variables resemble none of ours.

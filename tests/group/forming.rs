@@ -354,3 +354,32 @@ fn an_error_gives_its_source() {
     let error = failure(Group::builder(0, 2).interface("lo").blocking().connect("nonsense://"));
     assert!(error.source().unwrap().is::<allhands::rendezvous::StoreError>());
 }
+
+#[test]
+fn any_number_of_streams_gives_right_results_and_ranks_must_agree_on_it() {
+    for streams in [2, 3, 16] {
+        Ranks::new(7).threads(move |rank| {
+            let builder = rank.builder().transport(Transport::Tcp).streams(streams);
+            let (mut group, me) = (Member::built(builder, &rank), rank.rank() as u32);
+            for part in [65_528, 65_537, 200_003] {
+                let input = Vec::from_iter((0..7 * part).map(|at| at * 8 + me));
+                let mut output = vec![0; input.len()];
+                call!(group.alltoall(&input, &mut output)).unwrap();
+                assert!(
+                    output
+                        .iter()
+                        .zip(0..)
+                        .all(|(&got, at)| got == (me * part + at % part) * 8 + at / part)
+                );
+                call!(group.allreduce_into(&input, &mut output, allhands::Op::Sum)).unwrap();
+                assert!(output.iter().zip(0..).all(|(&got, at)| got == at * 56 + 21));
+            }
+        });
+    }
+    for counts in [[1, 2], [0, 0], [17, 17]] {
+        Ranks::new(2).threads(move |rank| {
+            let builder = rank.builder().streams(counts[rank.rank()]);
+            assert_says(&failure(builder.blocking().connect(rank.store())), &["ALLHANDS_STREAMS"]);
+        });
+    }
+}

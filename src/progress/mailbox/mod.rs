@@ -62,7 +62,7 @@ impl Queues {
     #[inline]
     fn with<T>(&self, work: impl FnOnce(&mut State) -> T) -> T {
         let mut state = self.state.lock();
-        for (rank, link) in self.linker.take() {
+        for ((rank, _), link) in self.linker.take() {
             state.peer(rank).link = link;
             state.kicks = true;
         }

@@ -67,7 +67,7 @@ impl Queues {
         source: Option<Box<dyn Source>>,
     ) -> u64 {
         if matches!(state.peer(to).link, Link::Pending) {
-            self.linker.want(to);
+            self.linker.want(to, 0);
         }
         state.post_send(to, header, source)
     }
@@ -371,7 +371,7 @@ impl<'a> Request<'a> {
     fn lost_ranks(&self, caller: &Caller) -> Vec<usize> {
         let peers = self.senders().chain(self.parts.send.map(|it| it.1));
         peers
-            .filter(|&rank| caller.limit.is_some() && self.queues.linker.is_exhausted(rank))
+            .filter(|&rank| caller.limit.is_some() && self.queues.linker.is_exhausted(rank, 0))
             .collect()
     }
 
@@ -400,7 +400,7 @@ impl<'a> Request<'a> {
         if let Some(rank) = to.filter(|to| lost.contains(to)).or(no_sender) {
             return Err(Evidence::Lost(rank).into());
         }
-        to.into_iter().for_each(|to| self.queues.linker.want(to));
+        to.into_iter().for_each(|to| self.queues.linker.want(to, 0));
         Ok(to.into_iter().chain(senders).collect())
     }
 

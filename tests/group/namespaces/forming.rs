@@ -116,3 +116,27 @@ fn a_rank_that_cannot_reach_rank_0_says_what_it_dialled() {
         });
     }
 }
+
+#[test]
+#[ignore = "needs network namespaces: run .ci/test-namespaces"]
+fn a_long_transfer_is_spread_over_several_streams_and_every_card_that_is_listed() {
+    across(&[0, 1]).run_unformed(|scene| {
+        let cards = [address(scene.me()), network::outside_address(scene.me())];
+        network::run(&format!("ip address add {} dev eth0", cards[1]), "");
+        scene.change(|network| {
+            let route =
+                |host| format!("ip route add {} dev port{host}", network::outside_address(host));
+            network.on_router(|| [0, 1].map(|host| network::run(&route(host), "")));
+        });
+        let group = scene.connect(scene.builder().interface(format!("{}, {}", cards[0], cards[1])));
+        super::exchange(group, 8 << 20).unwrap();
+        scene.meet();
+        let sockets = network::run("ss --tcp --info --numeric --oneline --no-header", "");
+        let sent = |line: &str| {
+            line.split("bytes_acked:").nth(1)?.split(' ').next()?.parse::<usize>().ok()
+        };
+        let busy = Vec::from_iter(sockets.lines().filter(|line| sent(line) > Some(1 << 20)));
+        assert_eq!(busy.len(), 4, "{sockets}");
+        assert_eq!(busy.iter().filter(|line| line.contains("10.77.1.")).count(), 2, "{sockets}");
+    });
+}
