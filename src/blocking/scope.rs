@@ -54,6 +54,12 @@ impl<'env> Scope<'_, 'env> {
         self
     }
 
+    /// See [`Group::compress`].
+    pub fn compress(&mut self, compression: crate::Compression) -> &mut Self {
+        self.group.compress(compression);
+        self
+    }
+
     /// See [`Group::label`].
     pub fn label(&mut self, label: &'static str) -> &mut Self {
         self.group.label(label);
