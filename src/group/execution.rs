@@ -61,6 +61,9 @@ impl Group {
         options: Options,
         operation: Operation,
     ) -> Result<()> {
+        if let Some(short) = self.short_barrier(operation) {
+            return self.run_short(options, short, None, &mut []).await;
+        }
         let (signature, output) = (Signature::new(operation), Bytes::Whole(&mut [][..]));
         let reduction = Reduction::of_nothing();
         self.allreduce_signed(options, (signature, operation), None, output, &reduction).await
@@ -91,15 +94,7 @@ impl Group {
         let signature = signature.compression(reduction.compression).plan(plan);
         let mut call = self.begin(options, signature, operation, output.len()).await?;
         let (mut steps, ..) = call.group.steps_with_lists(input, output);
-        let flow = if allreduce::quick_draft(&mut steps, plan) {
-            let flow = match steps.post(0) {
-                Ok(true) => steps.meet().await,
-                other => other.map(drop),
-            };
-            flow.map(|()| allreduce::quick_fold(&mut steps, reduction.kernel))
-        } else {
-            allreduce::run(&mut steps, plan, reduction).await
-        };
+        let flow = allreduce::run(&mut steps, plan, reduction).await;
         if flow.is_ok() && call.finish_now() { Ok(()) } else { call.finish(flow).await }
     }
 

@@ -61,11 +61,23 @@ impl Group {
         input: &[T],
     ) -> Result<Vec<T>> {
         let mut all = self.room_for_parts(input, self.size())?;
-        let mut output = self.received(&mut all)?;
-        let request = Request::of::<T>(Allgather).named(operation).input(cast_slice(input));
-        self.run_allgather(options, request.output(output.bytes())).await?;
-        drop(output);
-        Ok(all)
+        self.allgather_to(options, operation, input, &mut all).await.map(|()| all)
+    }
+
+    async fn allgather_to<T: Data>(
+        &mut self,
+        options: Options,
+        operation: Operation,
+        input: &[T],
+        output: &mut [T],
+    ) -> Result<()> {
+        let short = self.short_allgather::<T>(operation, size_of_val(input), size_of_val(output));
+        let (input, mut output) = (cast_slice(input), self.received(output)?);
+        if let Some(short) = short {
+            return self.run_short(options, short, Some(input), output.bytes()).await;
+        }
+        let request = Request::of::<T>(Allgather).named(operation).input(input);
+        self.run_allgather(options, request.output(output.bytes())).await
     }
 
     /// Gives every rank's `value`, in rank order.
@@ -81,11 +93,7 @@ impl Group {
         output: &mut [T],
     ) -> impl Future<Output = Result<()>> {
         let options = self.claim_options();
-        async move {
-            let mut output = self.received(output)?;
-            let request = Request::of::<T>(Allgather).input(cast_slice(input));
-            self.run_allgather(options, request.output(output.bytes())).await
-        }
+        self.allgather_to(options, Operation::Allgather, input, output)
     }
 
     /// Like [`allgather`](Self::allgather), where `data` has `size` parts and rank `r` has filled in

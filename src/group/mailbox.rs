@@ -167,6 +167,7 @@ impl Mailbox {
         let caller = Caller {
             limit: None,
             is_alone: false,
+            blocking: false,
             ..self.begin::<T>(Operation::Recv, pattern.from)?
         };
         let received = async {

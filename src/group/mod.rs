@@ -11,6 +11,7 @@ mod messaging;
 mod options;
 mod reductions;
 mod request;
+mod short;
 mod split;
 mod started;
 mod starting;

@@ -32,6 +32,9 @@ impl Group {
         let options = self.claim_options();
         async move {
             let mut data = self.received(data)?;
+            if let Some(short) = self.short_allreduce::<T>(&options, op, data.bytes().len()) {
+                return self.run_short(options, short, None, data.bytes()).await;
+            }
             let request = Request::reducing::<T>(Allreduce, op);
             self.run_allreduce(options, request.output(data.bytes())).await
         }
@@ -47,7 +50,13 @@ impl Group {
         let options = self.claim_options();
         async move {
             let mut output = self.received(output)?;
-            let request = Request::reducing::<T>(Allreduce, op).input(cast_slice(input));
+            let (input, bytes) = (cast_slice(input), output.bytes().len());
+            if let Some(short) =
+                self.short_allreduce::<T>(&options, op, bytes).filter(|_| input.len() == bytes)
+            {
+                return self.run_short(options, short, Some(input), output.bytes()).await;
+            }
+            let request = Request::reducing::<T>(Allreduce, op).input(input);
             self.run_allreduce(options, request.output(output.bytes())).await
         }
     }
@@ -60,11 +69,8 @@ impl Group {
     ) -> impl Future<Output = Result<T>> {
         let options = self.claim_options();
         async move {
-            let mut data = self.received(slice::from_mut(&mut value))?;
-            self.run_allreduce(options, Request::reducing::<T>(Allreduce, op).output(data.bytes()))
-                .await?;
-            drop(data);
-            Ok(value)
+            self.next = options;
+            self.allreduce(slice::from_mut(&mut value), op).await.map(|()| value)
         }
     }
 

@@ -116,6 +116,10 @@ impl<T> Started<T> {
                 self.0.unpark();
             }
         }
+        if let Work::Message { caller, .. } = &mut self.0 {
+            // So it comes back to look at the clock while bytes flow.
+            caller.blocking = false;
+        }
         let (began, waker) = (Instant::now(), Waker::from(Arc::new(Unpark(thread::current()))));
         let is_done = loop {
             let is_done = self.poll_end(&mut Context::from_waker(&waker)).is_ready();

@@ -97,12 +97,16 @@ impl Group {
             Usual { limit, compression, label: options.label.or_else(|| self.usual.label.clone()) };
         let job = move |group: &mut blocking::Group| {
             (group.0.usual, group.0.next) = (usual, Options::default());
-            let result = catch_unwind(AssertUnwindSafe(|| calls(group))).unwrap_or_else(|_| {
-                let (culprits, reason) = (vec![group.rank()], "panicked in a started call".into());
-                Err(group.0.fail_with(ErrorKind::Cancelled, culprits, reason, "call"))
-            });
+            let result =
+                catch_unwind(AssertUnwindSafe(|| calls(group))).unwrap_or_else(|payload| {
+                    // Dropping it could panic again, and nothing may unwind out of a job.
+                    std::mem::forget(payload);
+                    let (culprits, reason) =
+                        (vec![group.rank()], "panicked in a started call".into());
+                    Err(group.0.fail_with(ErrorKind::Cancelled, culprits, reason, "call"))
+                });
             // If nobody wants the result, this drops it.
-            let _ = catch_unwind(AssertUnwindSafe(move || outcome.set(result)));
+            std::mem::forget(catch_unwind(AssertUnwindSafe(move || outcome.set(result))));
         };
         Ok((self.worker.insert(worker).queue.clone(), Box::new(job)))
     }

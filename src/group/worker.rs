@@ -114,6 +114,7 @@ impl Queue {
             let group = state.group.take();
             drop(state);
             drop(group);
+            self.changed.notify_one();
         } else if !state.jobs.is_empty() {
             self.changed.notify_one();
         }

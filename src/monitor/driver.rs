@@ -92,7 +92,7 @@ impl Monitor {
         self.spawn(self.clone().keep_time());
         self.spawn(self.clone().accept(self.endpoint.tcp.open(self.service())));
         let monitor = self.clone();
-        self.spawn(async move { monitor.fail_for_want_of(monitor.endpoint.exhausted().await) });
+        self.spawn(async move { monitor.fail_for_want_of(&monitor.endpoint.exhausted().await) });
     }
 
     pub(super) fn service(&self) -> ServiceId {

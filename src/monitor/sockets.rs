@@ -26,6 +26,8 @@ pub(super) struct Peer {
     outlet: Option<Outlet>,
     /// The way back on the link that the peer dialled last.
     inlet: Option<(SocketAddr, OwnedWriteHalf)>,
+    /// The links that it dialled and that are known to have been reset.
+    broken: Vec<SocketAddr>,
     /// The address that worked last, and whether it has failed since.
     known: Option<(SocketAddr, bool)>,
     /// Whether an attempt is under way that has time for a slow peer.
@@ -57,11 +59,16 @@ impl Peer {
     }
 
     pub fn send_back(&mut self, message: &Message) {
-        if let (Some((_, socket)), Ok(frame)) = (&self.inlet, frame::encode(message))
-            && tcp::send_now(socket.as_ref(), &frame).ok() != Some(frame.len())
-        {
-            self.inlet = None;
+        let (Some((far, socket)), Ok(frame)) = (&self.inlet, frame::encode(message)) else {
+            return;
+        };
+        match tcp::send_now(socket.as_ref(), &frame) {
+            Ok(sent) if sent == frame.len() => return,
+            // This has taken the socket's error, and its reader will see what looks like an orderly end.
+            Err(error) if error.kind() != io::ErrorKind::BrokenPipe => self.broken.push(*far),
+            _ => {}
         }
+        self.inlet = None;
     }
 
     /// Writes what fits, if it is `time`. Returns whether anything is left.
@@ -113,8 +120,10 @@ impl Monitor {
         let is_direct = reader.read_u16_le().await.is_ok_and(|port| port == far.port());
         let in_order = self.read(peer, reader, true).await && is_direct;
         self.step(|state| {
-            state.peers.entry(peer).or_default().inlet.take_if(|inlet| inlet.0 == far);
-            state.machine.closed(peer, in_order);
+            let Peer { inlet, broken, .. } = state.peers.entry(peer).or_default();
+            inlet.take_if(|inlet| inlet.0 == far);
+            let was_reset = broken.extract_if(.., |it| *it == far).count() > 0;
+            state.machine.closed(peer, in_order && !was_reset);
         });
     }
 

@@ -127,16 +127,27 @@ impl Steps<'_> {
         Ok(true)
     }
 
+    #[inline]
+    pub fn post(&mut self, bytes: usize) -> Flow<bool> {
+        self.engine.post(self.topology, bytes)
+    }
+
+    pub fn meet(&mut self) -> impl Future<Output = Flow> {
+        self.engine.meet(self.topology)
+    }
+}
+
+impl Engine {
     /// Posts the draft in this rank's slot, and says whether [`meet`](Self::meet) is still needed.
     /// It spins here, outside any future, because that is all that a fast round takes.
     #[inline]
-    pub fn post(&mut self, bytes: usize) -> Flow<bool> {
-        let Engine { slots: Some(slots), signature, head, waiting, .. } = &mut *self.engine else {
+    pub fn post(&mut self, topology: &Topology, bytes: usize) -> Flow<bool> {
+        let Engine { slots: Some(slots), signature, head, waiting, .. } = self else {
             return Ok(false);
         };
         slots.post(&head.0);
         for _ in 0..waiting.backoff.brief_spins() {
-            if complete(slots, (signature, head), self.topology)? {
+            if complete(slots, (signature, head), topology)? {
                 return Ok(waiting.budget_spent(bytes));
             }
             std::hint::spin_loop();
@@ -146,16 +157,16 @@ impl Steps<'_> {
     }
 
     /// Waits until every rank of the host has posted.
-    pub async fn meet(&mut self) -> Flow {
-        let Engine { slots: Some(slots), signature, head, waiting, .. } = &mut *self.engine else {
+    pub async fn meet(&mut self, topology: &Topology) -> Flow {
+        let Engine { slots: Some(slots), signature, head, waiting, .. } = self else {
             return Ok(());
         };
         waiting.reset();
-        while !complete(slots, (signature, head), self.topology)? {
+        while !complete(slots, (signature, head), topology)? {
             if waiting.pause(|waker| slots.announce(waker)) {
                 continue;
             }
-            let ranks = &self.topology.host.ranks;
+            let ranks = &topology.host.ranks;
             // The second look allows for a post that came just before the departure.
             let departed =
                 slots.missing().find(|&member| waiting.scope.has_departed(ranks[member]));
@@ -173,9 +184,7 @@ impl Steps<'_> {
         }
         if waiting.budget_spent(0) { waiting.yield_now().await } else { Ok(()) }
     }
-}
 
-impl Engine {
     fn subscribe_lanes(&mut self, finishing: bool) {
         for &peer in &self.active {
             if let Some(lane) = &mut self.lanes[peer] {

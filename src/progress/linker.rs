@@ -44,6 +44,8 @@ enum Phase {
     /// The link waits to be taken.
     Made,
     Taken,
+    /// Dialling has been given up, which matters only to a call that needs the link.
+    Failed,
 }
 
 pub(super) struct Linker {
@@ -97,10 +99,13 @@ impl Linker {
         }
     }
 
-    /// Whether `peer` has gone, and has left no link that is still to be taken.
+    /// Whether no link is to come from `peer`, because it has gone or cannot be reached.
     pub fn is_exhausted(&self, peer: usize, stream: usize) -> bool {
-        self.scope.has_departed(peer)
-            && self.state.lock().phases.get(&(peer, stream)).is_none_or(|it| *it == Phase::Taken)
+        let has_departed = self.scope.has_departed(peer);
+        match self.state.lock().phases.get(&(peer, stream)) {
+            None | Some(Phase::Taken) => has_departed,
+            phase => phase == Some(&Phase::Failed),
+        }
     }
 
     /// The same, for a link that is needed. While there is hope, it is worked on.
@@ -143,6 +148,11 @@ impl Linker {
             None => drop(state.phases.remove(&key)),
         }
         drop(state);
+        self.scope.wake();
+    }
+
+    fn give_up(&self, key: Key) {
+        self.state.lock().phases.insert(key, Phase::Failed);
         self.scope.wake();
     }
 
@@ -203,12 +213,12 @@ impl Linker {
                 Err(Failure::Unreachable)
                     if began - *failing_since.get_or_insert(began) > liveness * 7 / 8 =>
                 {
-                    return scope.report(Evidence::Lost(peer));
+                    return self.give_up(key);
                 }
                 Err(Failure::Unreachable) => scope.report(Evidence::Unreachable(peer)),
                 // A lower rank also refuses while its own dial is under way.
                 Err(Failure::Refused) if refusals >= REFUSALS && peer > scope.rank => {
-                    return scope.report(Evidence::Lost(peer));
+                    return self.give_up(key);
                 }
                 Err(Failure::Refused) => refusals += 1,
             }
@@ -273,7 +283,8 @@ impl Linker {
 
     fn admits(&self, key @ (peer, stream): Key) -> bool {
         let (me, mut state) = (self.scope.rank, self.state.lock());
-        let wins = |phase: &Phase| *phase == Phase::Dialling && peer < me;
+        let wins =
+            |phase: &Phase| *phase == Phase::Dialling && peer < me || *phase == Phase::Failed;
         let admits = stream < MOST_STREAMS && peer != me && state.phases.get(&key).is_none_or(wins);
         if admits {
             state.phases.insert(key, Phase::Accepting);

@@ -217,12 +217,17 @@ impl Engine {
             .for_each(|&peer| self.linker.want(peer, 0));
         self.make_room();
         let linked = scope.until(|| {
+            let lost = missing.iter().copied().find(|&peer| self.linker.is_exhausted(peer, 0));
             self.install_links();
             missing.retain(|&peer| self.lanes[peer].is_none());
             self.waiting.publish(missing.iter().copied());
-            missing.is_empty().then_some(())
+            match lost.filter(|peer| missing.contains(peer)) {
+                Some(peer) => Some(Err(Evidence::Lost(peer).into())),
+                None if missing.is_empty() => Some(Ok(())),
+                None => scope.has_failed().then_some(Err(Fault::VERDICT)),
+            }
         });
-        tokio::select! { biased; () = linked => Ok(()), () = scope.trouble() => Err(Fault::VERDICT) }
+        linked.await
     }
 
     /// Waits for the host's shared memory, and gives the ranks that have it.

@@ -29,8 +29,9 @@ const HANDSHAKE_TIME: Duration = Duration::from_secs(20);
 const STRANGERS: usize = 128;
 /// Connections that have named this runtime, and have yet to prove the secret.
 const UNPROVEN: usize = 8192;
-/// How long a connection waits for a service that does not open.
-const EARLY: Duration = Duration::from_secs(600);
+/// How long a connection waits for a service that does not open. A rank may come to a group as late as
+/// its call timeout allows.
+const EARLY: Duration = Duration::from_secs(24 * 3600);
 /// How many closed services are remembered.
 const CLOSED: usize = 1024;
 /// The pause after a failed accept, and how many of them show that descriptors will not come free.
@@ -187,7 +188,7 @@ impl Endpoint {
         // The kernel looks for a descriptor first, and so also fails if nobody waits.
         *failures = if tcp::is_readable(listener) { *failures + 1 } else { 0 };
         if let Some(limit) = host::descriptor_limit(error).filter(|_| *failures >= RETRY.1) {
-            let _ = self.exhausted.set(limit);
+            self.exhausted.send_replace(limit);
         }
     }
 

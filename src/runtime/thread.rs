@@ -8,7 +8,7 @@ use std::{io, sync::Arc, time::Duration};
 use tokio::{
     net::{TcpListener, TcpStream, UnixStream},
     runtime::{Builder, Handle},
-    sync::SetOnce,
+    sync::watch,
 };
 
 /// A runtime's identity and services. Tasks hold this, which does not keep the thread alive.
@@ -21,8 +21,8 @@ pub(crate) struct Endpoint {
     pub local: Acceptor<UnixStream>,
     pub(super) key: Key,
     pub(super) keepalive: Duration,
-    /// Why no connection can be accepted, once that has lasted.
-    pub(super) exhausted: SetOnce<String>,
+    /// Why no connection can be accepted. It is sent again and again while that lasts.
+    pub(super) exhausted: watch::Sender<String>,
 }
 
 impl Endpoint {
@@ -58,8 +58,10 @@ impl Endpoint {
     }
 
     /// Ends when this process has no descriptor left to accept a connection with, and says so.
-    pub async fn exhausted(&self) -> &str {
-        self.exhausted.wait().await
+    pub async fn exhausted(&self) -> String {
+        let mut news = self.exhausted.subscribe();
+        let _ = news.changed().await;
+        news.borrow().clone()
     }
 }
 
@@ -97,7 +99,7 @@ impl Runtime {
                     local: Acceptor::default(),
                     key,
                     keepalive,
-                    exhausted: SetOnce::new(),
+                    exhausted: watch::Sender::default(),
                 });
                 for listener in listeners {
                     runtime.spawn(endpoint.clone().accept(TcpListener::from_std(listener)?));

@@ -290,3 +290,77 @@ fn no_memory_for_an_unexpected_message_fails_the_group() {
         assert_says(&error, &["no memory"]);
     });
 }
+
+#[test]
+fn receives_that_wait_side_by_side_get_all_that_a_rank_sent_before_it_left() {
+    for _ in 0..10 {
+        on_both(2, |group, mailbox, rank| {
+            group.send_recv(&[0u8], 1 - rank.rank(), 1 - rank.rank(), 0).unwrap();
+            if rank.rank() == 0 {
+                thread::sleep(MOMENT / 10);
+                return [1, 2]
+                    .into_iter()
+                    .for_each(|tag| mailbox.send(&[tag; 100], 1, tag).unwrap());
+            }
+            thread::scope(|scope| {
+                for tag in [2, 1] {
+                    scope.spawn(move || {
+                        assert_eq!(mailbox.recv::<u32>(0, tag).unwrap().1, [tag; 100])
+                    });
+                }
+            });
+        });
+    }
+}
+
+#[test]
+fn asking_whether_a_receive_is_done_does_not_rob_the_task_that_awaits_it() {
+    on_both(2, |_, mailbox, rank| {
+        if rank.rank() == 0 {
+            await_cue(rank, "asked");
+            mailbox.send(&[1u8], 1, 0).unwrap();
+            return await_cue(rank, "received");
+        }
+        let (mut started, mut polls) = (mailbox.start_recv::<u8>(0, 0).unwrap(), 0);
+        let received = poll_fn(|context| {
+            let outcome = std::pin::Pin::new(&mut started).poll(context);
+            if outcome.is_pending() && !started.is_done() && polls == 0 {
+                cue(rank, "asked");
+            }
+            polls += 1;
+            outcome
+        });
+        assert_eq!(drive(received).unwrap().1, [1]);
+        cue(rank, "received");
+    });
+}
+
+#[test]
+fn a_message_that_is_cut_short_does_not_hide_those_of_other_ranks() {
+    processes(3, &[1], |rank| {
+        let mut group = rank.connect_blocking().unwrap();
+        let mailbox = group.mailbox();
+        match rank.rank() {
+            0 => {
+                mailbox.probe(1, 0).unwrap();
+                cue(&rank, "begun");
+                await_cue(&rank, "dying");
+                thread::sleep(MOMENT);
+                cue(&rank, "dead");
+                let (envelope, _) =
+                    mailbox.recv_timeout::<u8>(None, 0, Duration::MAX).unwrap().unwrap();
+                assert_eq!(envelope.from, 2);
+            }
+            1 => {
+                let _sending = mailbox.start_send(vec![0u8; 200 << 20], 0, 0);
+                await_cue(&rank, "begun");
+                cue(&rank, "dying");
+                kill_self();
+            }
+            _ => {
+                await_cue(&rank, "dead");
+                mailbox.send(&[1u8], 0, 0).unwrap();
+            }
+        }
+    });
+}

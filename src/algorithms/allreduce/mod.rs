@@ -6,8 +6,6 @@ mod pair_in_place;
 mod reduce_scatter_allgather;
 mod slots;
 
-pub(crate) use slots::{quick_draft, quick_fold};
-
 use super::{
     Buffer, Flow, Kernel, Plan, RankSet, Reduction, Scheme, Scratch, Steps, broadcast,
     pipeline::{self, Shape},

@@ -5,25 +5,12 @@
 //! three stages run on consecutive blocks, so a block costs one round.
 
 use super::{
-    Buffer, Flow, Kernel, Plan, Scheme, Steps,
+    Buffer, Flow, Kernel, Steps,
     shapes::{block, blocks, slice_size, whole},
     source,
 };
 use allhands_transports::copy;
 use std::ops::Range;
-
-/// Drafts a buffer so short that the call's own overhead would count, if that is the whole
-/// algorithm. Returns whether it did, and then the caller meets the others and calls [`quick_fold`].
-#[inline]
-pub(crate) fn quick_draft(steps: &mut Steps<'_>, plan: Plan) -> bool {
-    let length = steps.output.len();
-    plan.scheme == Scheme::Slots && length <= plan.block && draft(steps, 0..length)
-}
-
-#[inline]
-pub(crate) fn quick_fold(steps: &mut Steps<'_>, kernel: &dyn Kernel) {
-    fold(steps, kernel, 0..steps.output.len(), steps.topology.host.size());
-}
 
 #[inline]
 fn draft(steps: &mut Steps<'_>, range: Range<usize>) -> bool {

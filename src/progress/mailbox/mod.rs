@@ -70,6 +70,7 @@ impl Queues {
         if state.kicks || !state.woken.is_empty() || !state.faults.is_empty() {
             let (woken, faults) =
                 (std::mem::take(&mut state.woken), std::mem::take(&mut state.faults));
+            state.ended.drain(..).for_each(|wait| self.scope.activities.set_message(wait, None));
             let kicks = std::mem::take(&mut state.kicks);
             state.is_parked &= !kicks;
             drop(state);
@@ -159,7 +160,8 @@ impl Queues {
             tokio::select! {
                 biased;
                 parked = parker.park([waker, None]), if parks => {
-                    if let Err(error) = parked {
+                    // The links may have been closed under it.
+                    if let Some(error) = parked.err().filter(|_| !self.scope.is_closed()) {
                         return Fault::system(self.scope.rank, "wait", &error).report(&self.scope);
                     }
                 }

@@ -49,7 +49,7 @@ impl State {
                     peer.link.send(&head[of_head..], &body[send.sent - of_head..])
                 }
                 None => {
-                    if self.sleepers.contains_key(&id) && peer.link.is_writable() {
+                    if self.is_awaited(id) && self.peer(rank).link.is_writable() {
                         self.is_attended = true;
                         self.wake(id);
                     }
@@ -195,7 +195,7 @@ impl State {
             peer.arriving = None;
         }
         match receive {
-            Some(receive) if spills && moved > 0 && self.sleepers.contains_key(&receive) => {
+            Some(receive) if spills && moved > 0 && self.is_awaited(receive) => {
                 self.receives.entry(receive).and_modify(|it| it.is_attended = true);
                 self.wake(receive);
             }
@@ -212,7 +212,7 @@ impl State {
             let Some(peer) = &self.peers[rank] else { continue };
             let can_move = |id: &u64| {
                 self.sends.get(id).is_some_and(|send| send.source.is_some())
-                    || self.sleepers.contains_key(id)
+                    || self.is_awaited(*id)
                     || lent.send.is_some_and(|it| it.0 == *id)
             };
             let write = peer.sends.front().is_some_and(can_move);

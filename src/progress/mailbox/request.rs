@@ -110,8 +110,8 @@ impl Queues {
     /// Receives a message only if all of it has come.
     pub fn take_whole(&self, pattern: Pattern, sink: &mut dyn Sink) -> Option<Found> {
         self.with(|state| {
-            let found = state.first(pattern).filter(|&found| state.message(found).is_whole())?;
-            let id = state.post_receive(pattern, None);
+            let found = state.first_if(pattern, |_, message| message.is_whole())?;
+            let id = state.post_receive(Pattern { from: Some(found.0), ..pattern }, None);
             state.deliver(found, sink);
             let received = state.received(id);
             state.finish_receive(id);
@@ -269,12 +269,12 @@ impl<'a> Request<'a> {
         let Some((_, pattern, whole)) = self.parts.probe else {
             return Some((state.me, Header::default()));
         };
-        let found = state.first(pattern)?;
-        if whole && !state.message(found).is_whole() {
-            state.make_room(found, true);
+        let Some(found) = state.first_if(pattern, |_, message| !whole || message.is_whole()) else {
+            let coming = state.first_if(pattern, |peer, _| !peer.has_ended)?;
+            state.make_room(coming, true);
             state.kicks |= state.is_parked;
             return None;
-        }
+        };
         Some((found.0, state.message(found).header))
     }
 
@@ -319,9 +319,12 @@ impl<'a> Request<'a> {
         self.check(caller)?;
         let (queues, mut parker) = (self.queues, None);
         let lost = self.lost_ranks(caller);
-        let (found, fault) = queues.with(|state| match self.advance(state, &mut parker) {
-            (0, None) => (None, self.awaited(state, caller, &lost).err()),
-            (_, found) => (found, None),
+        let (found, fault) = queues.with(|state| {
+            lost.iter().for_each(|&rank| state.clear_the_way(rank));
+            match self.advance(state, &mut parker) {
+                (0, None) => (None, self.awaited(state, caller, &lost).err()),
+                (_, found) => (found, None),
+            }
         });
         fault.into_iter().for_each(|fault| fault.report(&queues.scope));
         Ok(found)
@@ -408,28 +411,29 @@ impl<'a> Request<'a> {
     #[cold]
     fn doze(&mut self, caller: &Caller, waker: &Waker, parker: &mut Option<Parker>) -> Flow<bool> {
         let (queues, lost) = (self.queues, self.lost_ranks(caller));
-        let awaited = queues.with(|state| {
+        let (scope, is_first) = (&queues.scope, self.shown.is_none());
+        let sleeps = queues.with(|state| {
+            // What a rank wrote before it went must all be read before it is blamed.
+            lost.iter().for_each(|&rank| state.clear_the_way(rank));
             if !matches!(self.advance(state, parker), (0, None)) {
-                return Ok(None);
+                return Ok(false);
             }
             let awaited = self.awaited(state, caller, &lost)?;
-            state.sleepers.extend(self.ids().map(|id| (id, waker.clone())));
+            let (wait, _) = *self.shown.get_or_insert_with(|| (state.new_id(), Instant::now()));
+            if caller.limit.is_some() {
+                scope.activities.set_message(wait, Some(self.description(caller, awaited)));
+            }
+            state.sleepers.extend(self.ids().map(|id| ((id, wait), waker.clone())));
             state.probes.extend(self.parts.probe.map(|it| it.0));
             let receive = self.parts.receive.and_then(|(id, _)| state.receives.get_mut(&id));
             receive.into_iter().for_each(|receive| receive.is_attended = false);
             state.hand_over();
-            Flow::Ok(Some(awaited))
+            Flow::Ok(true)
         })?;
-        let Some(awaited) = awaited else { return Ok(false) };
-        let (scope, is_first) = (&queues.scope, self.shown.is_none());
-        let (id, _) =
-            *self.shown.get_or_insert_with(|| (queues.with(State::new_id), Instant::now()));
-        if let Some(limit) = caller.limit {
-            scope.activities.set_message(id, Some(self.description(caller, awaited)));
-            if is_first {
-                scope.start_timing(limit);
-            }
+        if !sleeps {
+            return Ok(false);
         }
+        caller.limit.filter(|_| is_first).into_iter().for_each(|limit| scope.start_timing(limit));
         // News that came before this caller was among the sleepers has woken nobody.
         Ok(self.lost_ranks(caller) == lost && !scope.has_failed() && !scope.is_closed())
     }
@@ -488,8 +492,9 @@ impl<'a> Request<'a> {
     }
 
     fn rise(&self, state: &mut State) {
+        let Some((wait, _)) = self.shown else { return };
         for id in self.ids() {
-            state.sleepers.remove(&id);
+            state.sleepers.remove(&(id, wait));
             state.probes.remove(&id);
         }
     }

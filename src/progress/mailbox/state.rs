@@ -118,8 +118,10 @@ pub(super) struct State {
     pub held: usize,
     /// The messages that this rank has sent, less those that it has received.
     pub balance: i64,
-    /// Who sleeps until which request changes.
-    pub sleepers: BTreeMap<u64, Waker>,
+    /// By request and then by wait, who sleeps until that request changes.
+    pub sleepers: BTreeMap<(u64, u64), Waker>,
+    /// The waits whose requests have been done for them, and which the monitor must stop timing.
+    pub ended: Vec<u64>,
     /// Those of them who wait for any unexpected message.
     pub probes: BTreeSet<u64>,
     /// To be woken, and to be reported, once the lock is free.
@@ -176,7 +178,26 @@ impl State {
 
     #[inline]
     pub fn wake(&mut self, id: u64) {
-        self.woken.extend(self.sleepers.remove(&id));
+        if self.is_awaited(id) {
+            let is_done = self.sends.get(&id).is_some_and(|send| send.is_done)
+                || self
+                    .receives
+                    .get(&id)
+                    .and_then(|it| it.matched)
+                    .is_some_and(|it| self.message(it).is_whole());
+            for ((_, wait), waker) in
+                self.sleepers.extract_if((id, 0)..=(id, u64::MAX), |_, _| true)
+            {
+                self.woken.push(waker);
+                self.ended.extend(is_done.then_some(wait));
+            }
+        }
+    }
+
+    /// Whether anyone sleeps on a request.
+    #[inline]
+    pub fn is_awaited(&self, id: u64) -> bool {
+        self.sleepers.range((id, 0)..=(id, u64::MAX)).next().is_some()
     }
 
     pub fn wake_probes(&mut self) {
@@ -191,10 +212,20 @@ impl State {
     }
 
     /// The oldest unexpected message that fits.
-    pub fn first(&mut self, Pattern { from, tag }: Pattern) -> Option<(usize, u64)> {
+    pub fn first(&self, pattern: Pattern) -> Option<(usize, u64)> {
+        self.first_if(pattern, |_, _| true)
+    }
+
+    /// The same among each sender's first, if that is `wanted`.
+    pub fn first_if(
+        &self,
+        Pattern { from, tag }: Pattern,
+        wanted: impl Fn(&Peer, &Message) -> bool,
+    ) -> Option<(usize, u64)> {
         let first_of = |rank: usize| {
             let peer = self.peers.get(rank)?.as_ref()?;
-            peer.unexpected.range((tag, 0)..=(tag, u64::MAX)).next().map(|&(_, id)| (rank, id))
+            let &(_, id) = peer.unexpected.range((tag, 0)..=(tag, u64::MAX)).next()?;
+            peer.messages.get(&id).filter(|message| wanted(peer, message)).map(|_| (rank, id))
         };
         match from {
             Some(rank) => first_of(rank),
@@ -387,6 +418,15 @@ impl State {
             }
         }
         !self.message(found).spill.is_empty()
+    }
+
+    /// Lets any caller read on from `rank`, past a message whose own caller has yet to take it.
+    pub fn clear_the_way(&mut self, rank: usize) {
+        let receive = self.find(rank).and_then(|peer| peer.messages.get(&peer.arriving?)?.receive);
+        receive
+            .and_then(|id| self.receives.get_mut(&id))
+            .into_iter()
+            .for_each(|it| it.is_attended = false);
     }
 
     /// The tags of a few unexpected messages from `ranks`.

@@ -38,12 +38,20 @@ fn is_networked(topology: &Topology) -> bool {
 
 #[inline]
 pub(crate) fn allreduce(topology: &Topology, bytes: usize, reduction: &Reduction<'_>) -> Plan {
-    let in_slots = topology.is_one_host().then(|| slots_allreduce(topology, bytes, reduction));
-    in_slots.flatten().unwrap_or_else(|| links_allreduce(topology, bytes, reduction))
+    allreduce_in_slots(topology, bytes, reduction)
+        .unwrap_or_else(|| links_allreduce(topology, bytes, reduction))
 }
 
-#[inline]
-fn slots_allreduce(topology: &Topology, bytes: usize, reduction: &Reduction<'_>) -> Option<Plan> {
+/// That plan, if it needs only the slots of one host.
+#[inline(always)]
+pub(crate) fn allreduce_in_slots(
+    topology: &Topology,
+    bytes: usize,
+    reduction: &Reduction<'_>,
+) -> Option<Plan> {
+    if !topology.is_one_host() {
+        return None;
+    }
     let (size, plan) = (topology.host.size(), slots(topology));
     let short = bytes * (size - 1) <= 16 * KIB;
     // A slice of a block, rounded up to whole elements and lines, must fit a part.
