@@ -72,7 +72,7 @@ pub mod internal {
     /// Entry points for every parser of outside bytes.
     pub mod fuzzing {
         pub use crate::{
-            bootstrap::fuzz as check_in, monitor::fuzz as watch,
+            bootstrap::fuzz as check_in, monitor::fuzz as monitor,
             progress::mailbox::fuzz as messages, runtime::handshake::fuzz as handshake,
         };
     }

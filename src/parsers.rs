@@ -24,8 +24,8 @@ fn no_bytes_make_the_check_in_panic() {
 }
 
 #[test]
-fn no_bytes_make_the_watch_panic() {
-    inputs(3).for_each(|bytes| fuzzing::watch(&bytes));
+fn no_bytes_make_the_monitor_panic() {
+    inputs(3).for_each(|bytes| fuzzing::monitor(&bytes));
 }
 
 #[test]

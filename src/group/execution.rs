@@ -290,6 +290,7 @@ impl Group {
         let signature = request.signature().plan(counts_plan(&self.topology));
         let call = self.begin(options, signature, request.operation, input.len()).await?;
         let output = std::mem::replace(&mut request.output, Bytes::Whole(&mut []));
+        let members = call.group.scope().members.clone();
         let (mut steps, [outgoing, incoming], counts) =
             call.group.steps_with_lists(Some(input), output);
         let (outgoing, incoming) = (Spans::Offsets(outgoing), Spans::Offsets(incoming));
@@ -299,9 +300,10 @@ impl Group {
             let announced = swap_counts(&mut steps, counts, sent).await?;
             if let Some(peer) = (0..size).find(|&it| announced[it] != count(incoming, it) as u64) {
                 let (sends, expects) = (announced[peer], count(incoming, peer));
+                let [sender, receiver] = [peer, me].map(|rank| members[rank]);
                 let deed = format!(
-                    "disagree in alltoallv: rank {peer} sends {sends} elements, and rank {me} \
-                     expects {expects}"
+                    "disagree in alltoallv: rank {sender} sends {sends} elements, and rank \
+                     {receiver} expects {expects}"
                 );
                 return Err(Fault::proof(ErrorKind::Mismatch, vec![me, peer], deed));
             }

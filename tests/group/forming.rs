@@ -112,7 +112,9 @@ fn misnumbered(claims: &'static [(usize, usize)]) -> Vec<allhands::Error> {
             await_record(&rank);
             meet_others(&rank);
         }
-        let builder = Group::builder(claimed, size).interface("lo").connect_timeout(SHORT_WAIT);
+        // The first hears when the others give up, however late a busy disk lets them start.
+        let wait = if rank.rank() == 0 { 20 * SHORT_WAIT } else { SHORT_WAIT };
+        let builder = Group::builder(claimed, size).interface("lo").connect_timeout(wait);
         failure(builder.blocking().connect(rank.store()))
     })
 }

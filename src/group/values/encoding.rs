@@ -21,7 +21,7 @@ pub(super) fn encode(value: &impl Serialize) -> Result<Vec<u8>, Refusal> {
     }
 }
 
-/// An error is what this rank and `from` did.
+/// An error is what this rank and `from`, a rank of the job, did.
 pub(super) fn decode<V: DeserializeOwned>(bytes: &[u8], from: usize) -> Result<V, String> {
     rmp_serde::from_slice(bytes).map_err(|error| {
         let name = std::any::type_name::<V>();

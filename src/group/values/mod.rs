@@ -122,7 +122,8 @@ impl Group {
         self.check_rank(operation, "root", holder)?;
         let bytes = Some(self.encode(operation, &value)?);
         let length = bytes.as_ref().map_or(0, Vec::len);
-        let mut merged = Merged { me, value: Some(value), bytes, merge };
+        let members = self.scope().members.clone();
+        let mut merged = Merged { me, members: &members, value: Some(value), bytes, merge };
         let signature = Signature::new(operation).plan(select::BINOMIAL);
         let signature = root.map_or(signature, |root| signature.root(root));
         let call = self.begin(options, signature, operation, length).await?;
@@ -137,7 +138,7 @@ impl Group {
             steps.follow(select::broadcast(steps.topology, size_of::<u64>()), size_of::<u64>());
             spread(&mut steps, &mut bytes, holder).await?;
             // The holder reads it back too, so that fields which serde skips are alike everywhere.
-            decode(&bytes, holder).map(Some).map_err(|deed| mismatch(me, holder, deed))
+            decode(&bytes, members[holder]).map(Some).map_err(|deed| mismatch(me, holder, deed))
         }
         .await;
         call.finish(flow).await
@@ -164,7 +165,7 @@ impl Group {
         bytes: &[u8],
         from: usize,
     ) -> Result<V> {
-        decode(bytes, from).map_err(|deed| {
+        decode(bytes, self.scope().members[from]).map_err(|deed| {
             self.fail_with(ErrorKind::Mismatch, vec![self.rank(), from], deed, operation.name())
         })
     }
@@ -186,8 +187,10 @@ fn mismatch(me: usize, from: usize, deed: String) -> Fault {
 }
 
 /// The value of a run of ranks.
-struct Merged<V, F> {
+struct Merged<'a, V, F> {
     me: usize,
+    /// Each rank's number in the job.
+    members: &'a [usize],
     /// `None` only while it is being merged.
     value: Option<V>,
     /// Its encoding, if that has been made.
@@ -195,7 +198,7 @@ struct Merged<V, F> {
     merge: F,
 }
 
-impl<V: Serialize, F> Merged<V, F> {
+impl<V: Serialize, F> Merged<'_, V, F> {
     fn take_bytes(&mut self) -> Flow<Vec<u8>> {
         let encoded = match (self.bytes.take(), &self.value) {
             (None, Some(value)) => encode(value),
@@ -211,10 +214,11 @@ impl<V: Serialize, F> Merged<V, F> {
     }
 }
 
-impl<V: Serialize + DeserializeOwned, F: FnMut(V, V) -> V> Merger for Merged<V, F> {
+impl<V: Serialize + DeserializeOwned, F: FnMut(V, V) -> V> Merger for Merged<'_, V, F> {
     fn add(&mut self, from: usize, bytes: &[u8], is_earlier: bool) -> Flow {
         self.bytes = None;
-        let theirs = decode(bytes, from).map_err(|deed| mismatch(self.me, from, deed))?;
+        let theirs =
+            decode(bytes, self.members[from]).map_err(|deed| mismatch(self.me, from, deed))?;
         self.value = self.value.take().map(|mine| match is_earlier {
             true => (self.merge)(theirs, mine),
             false => (self.merge)(mine, theirs),

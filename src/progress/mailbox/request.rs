@@ -110,7 +110,7 @@ impl Queues {
     /// Receives a message only if all of it has come.
     pub fn take_whole(&self, pattern: Pattern, sink: &mut dyn Sink) -> Option<Found> {
         self.with(|state| {
-            let found = state.first_if(pattern, |_, message| message.is_whole())?;
+            let found = state.first_if(pattern, |_, _, message| message.is_whole())?;
             let id = state.post_receive(Pattern { from: Some(found.0), ..pattern }, None);
             state.deliver(found, sink);
             let received = state.received(id);
@@ -269,8 +269,13 @@ impl<'a> Request<'a> {
         let Some((_, pattern, whole)) = self.parts.probe else {
             return Some((state.me, Header::default()));
         };
-        let Some(found) = state.first_if(pattern, |_, message| !whole || message.is_whole()) else {
-            let coming = state.first_if(pattern, |peer, _| !peer.has_ended)?;
+        let Some(found) = state.first_if(pattern, |_, _, message| !whole || message.is_whole())
+        else {
+            // A sender that has gone may have left all of its message in a pipe, or only a part.
+            let coming = state.first_if(pattern, |rank, peer, message| {
+                !peer.has_ended
+                    && (message.spill.is_empty() || !self.queues.scope.has_departed(rank))
+            })?;
             state.make_room(coming, true);
             state.kicks |= state.is_parked;
             return None;

@@ -213,19 +213,19 @@ impl State {
 
     /// The oldest unexpected message that fits.
     pub fn first(&self, pattern: Pattern) -> Option<(usize, u64)> {
-        self.first_if(pattern, |_, _| true)
+        self.first_if(pattern, |_, _, _| true)
     }
 
     /// The same among each sender's first, if that is `wanted`.
     pub fn first_if(
         &self,
         Pattern { from, tag }: Pattern,
-        wanted: impl Fn(&Peer, &Message) -> bool,
+        wanted: impl Fn(usize, &Peer, &Message) -> bool,
     ) -> Option<(usize, u64)> {
         let first_of = |rank: usize| {
             let peer = self.peers.get(rank)?.as_ref()?;
             let &(_, id) = peer.unexpected.range((tag, 0)..=(tag, u64::MAX)).next()?;
-            peer.messages.get(&id).filter(|message| wanted(peer, message)).map(|_| (rank, id))
+            peer.messages.get(&id).filter(|message| wanted(rank, peer, message)).map(|_| (rank, id))
         };
         match from {
             Some(rank) => first_of(rank),

@@ -109,6 +109,25 @@ fn counts_that_two_ranks_disagree_on_never_pass_as_data() {
 }
 
 #[test]
+fn a_text_about_counts_or_values_in_a_subgroup_has_the_numbers_of_the_job() {
+    processes(4, &[], |rank| {
+        let mut whole = Member::of(&rank);
+        let mut pair = whole.split(rank.rank() as u64 % 2, 0);
+        meet(&rank, "split");
+        let result = match rank.rank() {
+            0 => call!(pair.alltoallv_into(&[1u8; 2], &[1, 1], &mut [0; 3], &[1, 2])),
+            2 => call!(pair.alltoallv_into(&[1u8; 2], &[1, 1], &mut [0; 2], &[1, 1])),
+            1 => call!(pair.allreduce_values(1, i32::max)).map(drop),
+            _ => call!(pair.allreduce_values("one".to_owned(), String::max)).map(drop),
+        };
+        let text = failure(result.and_then(|()| call!(pair.barrier()))).to_string();
+        let expected = ["rank 2 sends 1 elements, and rank 0 expects 2", "the value of rank 3"];
+        assert!(text.contains(expected[rank.rank() % 2]), "{text}");
+        meet(&rank, "failed");
+    });
+}
+
+#[test]
 fn a_tie_blames_everyone() {
     processes(4, &[], |rank| {
         let mut group = Member::of(&rank);
