@@ -113,7 +113,7 @@ fn misnumbered(claims: &'static [(usize, usize)]) -> Vec<allhands::Error> {
             meet_others(&rank);
         }
         // The first hears when the others give up, however late a busy disk lets them start.
-        let wait = if rank.rank() == 0 { 20 * SHORT_WAIT } else { SHORT_WAIT };
+        let wait = if rank.rank() == 0 && claims.len() > 1 { 20 * SHORT_WAIT } else { SHORT_WAIT };
         let builder = Group::builder(claimed, size).interface("lo").connect_timeout(wait);
         failure(builder.blocking().connect(rank.store()))
     })
