@@ -1,16 +1,25 @@
 //! The loop that moves what an algorithm has queued, and waits when nothing can move.
 
-use super::{Engine, Fault, Flow, Steps, Topology, lane::Memory};
+use super::{
+    Engine, Fault, Flow, Steps, Topology,
+    lane::{Lane, Memory},
+};
 use crate::{
     monitor::Evidence,
     types::signature::{Head, Signature},
 };
 use allhands_transports::{Interest, Link};
+use std::time::Duration;
 
 /// With more lanes than this at work, one system call that asks which are ready saves several.
 const TRIED_BLINDLY: usize = 4;
 /// A call with more bytes than this is bound by bandwidth, and not by latency.
 const STREAMING: usize = 4 << 20;
+/// A call with more bytes than this can overflow the queue of its host's card.
+const FLOODING: usize = 256 << 10;
+/// When such a call stands still, it nudges its links at intervals that grow from the first of these
+/// to the second. By then the kernel has tried again itself.
+const NUDGES: (Duration, Duration) = (Duration::from_millis(1), Duration::from_millis(200));
 
 impl Steps<'_> {
     /// Moves everything that is queued, until all of it is done and would outlive this process.
@@ -25,11 +34,13 @@ impl Steps<'_> {
 
     async fn drive(&mut self, ticket: Option<usize>) -> Flow {
         self.engine.waiting.reset();
+        let mut idle_parks = 0;
         loop {
             let (moved, done) = self.advance(ticket)?;
             let waiting = &mut self.engine.waiting;
             if moved > 0 {
                 waiting.reset();
+                idle_parks = 0;
             }
             if (moved > 0 || done) && waiting.budget_spent(moved) {
                 waiting.yield_now().await?;
@@ -45,9 +56,31 @@ impl Steps<'_> {
                 && !waiting.pause(|waker| waker.announce(None))
                 && self.subscribe(ticket)?
             {
-                self.engine.waiting.park().await?;
+                let limit = self.nudge(idle_parks);
+                self.engine.waiting.park(limit).await?;
+                idle_parks = idle_parks.saturating_add(1);
             }
         }
+    }
+
+    /// Nudges the links if that is due after so many parks for nothing. Says when it next is.
+    #[cold]
+    fn nudge(&self, idle_parks: u32) -> Option<Duration> {
+        let bytes = self.output.len().max(self.input.as_ref().map_or(0, |input| input.len()));
+        let pause = NUDGES.0.saturating_mul(2u32.saturating_pow(idle_parks));
+        if !self.topology.multi_host || bytes <= FLOODING || pause > NUDGES.1 {
+            return None;
+        }
+        let Engine { lanes, active, .. } = &*self.engine;
+        if idle_parks > 0 {
+            active.iter().flat_map(|&peer| &lanes[peer]).for_each(Lane::nudge);
+        }
+        Some(pause)
+    }
+
+    /// The shortest round trip to `peer` so far, or zero.
+    pub fn round_trip(&self, peer: usize) -> Duration {
+        self.engine.lanes[peer].as_ref().map_or(Duration::ZERO, Lane::round_trip)
     }
 
     /// Tries each lane that may be ready once. Returns the bytes moved, and whether the wait is over.
@@ -179,7 +212,7 @@ impl Engine {
             // The member that was asked for a wake-up may have posted, with another still missing.
             waiting.shared.iter().for_each(|waker| slots.announce(waker));
             if slots.is_stuck() {
-                waiting.park().await?;
+                waiting.park(None).await?;
             }
         }
         if waiting.budget_spent(0) { waiting.yield_now().await } else { Ok(()) }

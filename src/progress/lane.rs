@@ -178,6 +178,14 @@ impl Lane {
         }
     }
 
+    pub fn round_trip(&self) -> std::time::Duration {
+        self.link.round_trip()
+    }
+
+    pub fn nudge(&self) {
+        std::iter::once(&self.link).chain(&self.more).for_each(Link::nudge);
+    }
+
     /// Whether what was sent would outlive this process.
     #[inline]
     pub fn settle(&mut self, peer: usize) -> Flow<bool> {

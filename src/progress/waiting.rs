@@ -75,7 +75,7 @@ impl Waiting {
     }
 
     /// Sleeps on the subscribed links, unless there is a verdict.
-    pub async fn park(&mut self) -> Flow {
+    pub async fn park(&mut self, limit: Option<std::time::Duration>) -> Flow {
         self.backoff.renew_budget();
         let system = |error| Fault::system(self.scope.rank, "wait", &error);
         let waker = self.scope.waker().map_err(system)?;
@@ -83,7 +83,7 @@ impl Waiting {
             waker.wake();
         }
         let parked =
-            self.parker.park([Some(waker), self.shared.as_ref().map(ShmWaker::waker)]).await;
+            self.parker.park([Some(waker), self.shared.as_ref().map(ShmWaker::waker)], limit).await;
         self.shared.iter().for_each(ShmWaker::withdraw);
         self.check()?;
         parked.map_err(system)

@@ -204,6 +204,10 @@ impl<'a> Steps<'a> {
         Ok(())
     }
 
+    pub fn round_trip(&self, _peer: usize) -> std::time::Duration {
+        std::time::Duration::ZERO
+    }
+
     pub async fn finish(&mut self) -> Flow {
         self.wait(usize::MAX).await
     }

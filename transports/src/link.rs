@@ -58,6 +58,23 @@ impl Link {
         }
     }
 
+    /// The shortest round trip that the kernel has seen lately, or zero.
+    pub fn round_trip(&self) -> std::time::Duration {
+        match self {
+            Self::Tcp(stream) => stream.round_trip(),
+            Self::Shared(_) | Self::Pending => std::time::Duration::ZERO,
+        }
+    }
+
+    /// Has the kernel try again to send what this host's own queue has turned away. With nothing else
+    /// in flight no acknowledgement prompts that, and it would wait for 200 ms.
+    pub fn nudge(&self) {
+        if let Self::Tcp(stream) = self {
+            // Setting this flushes pending output, even if it is set already.
+            let _ = stream.socket().set_nodelay(true);
+        }
+    }
+
     /// Whether a send would move something, or fail.
     pub fn is_writable(&mut self) -> bool {
         match self {

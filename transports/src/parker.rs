@@ -8,6 +8,7 @@ use std::{
     io,
     os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd},
     task::Poll,
+    time::Duration,
 };
 use tokio::{io::unix::AsyncFd, runtime::Handle};
 
@@ -106,18 +107,22 @@ impl Parker {
         }
     }
 
-    /// Sleeps until a subscribed link is ready or one of `wakers` is woken. It may also wake for no
-    /// reason.
-    pub async fn park(&mut self, wakers: [Option<&Waker>; 2]) -> io::Result<()> {
+    /// Sleeps until a subscribed link is ready or one of `wakers` is woken, or for `limit`. It may also
+    /// wake for no reason.
+    pub async fn park(
+        &mut self,
+        wakers: [Option<&Waker>; 2],
+        limit: Option<Duration>,
+    ) -> io::Result<()> {
         let links = self.subscribed.len();
         let readable = Interest { read: true, write: false };
         let descriptors = wakers.iter().flatten().map(|waker| waker.as_fd().as_raw_fd());
         self.subscribed.extend(descriptors.map(|descriptor| (descriptor, readable)));
         let parked = Parked(self);
         if parked.0.blocking {
-            parked.0.ask(None)?;
+            parked.0.ask(limit.and_then(|limit| limit.try_into().ok()).as_ref())?;
         } else {
-            parked.0.park_task().await?;
+            parked.0.park_task(limit).await?;
             parked.0.ask(Some(&Timespec::default()))?;
         }
         let woken = wakers.iter().flatten().zip(&parked.0.polled[links..]);
@@ -125,7 +130,7 @@ impl Parker {
         Ok(())
     }
 
-    async fn park_task(&mut self) -> io::Result<()> {
+    async fn park_task(&mut self, limit: Option<Duration>) -> io::Result<()> {
         self.reserve(0)?;
         let Some(parking) = &self.parking else { return Ok(()) };
         for (descriptor, interest) in &self.subscribed {
@@ -137,7 +142,14 @@ impl Parker {
             let registry = parking.get_ref().registry();
             registry.register(&mut SourceFd(descriptor), mio::Token(0), interest)?;
         }
+        let mut timer = std::pin::pin!(limit.map(|limit| {
+            let _inside = self.reactor.enter();
+            tokio::time::sleep(limit)
+        }));
         poll_fn(|context| {
+            if timer.as_mut().as_pin_mut().is_some_and(|timer| timer.poll(context).is_ready()) {
+                return Poll::Ready(Ok(()));
+            }
             let mut ready = std::task::ready!(parking.poll_read_ready(context))?;
             ready.clear_ready();
             Poll::Ready(Ok(()))

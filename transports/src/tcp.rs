@@ -158,6 +158,10 @@ impl Stream {
         Gauge(Arc::downgrade(&self.socket))
     }
 
+    pub(crate) fn round_trip(&self) -> Duration {
+        queue::round_trip(&self.socket)
+    }
+
     pub(crate) fn socket(&self) -> &TcpStream {
         &self.socket
     }
@@ -308,6 +312,11 @@ mod queue {
         info(socket).tcpi_snd_wnd.saturating_sub(in_flight as u32) as usize
     }
 
+    pub fn round_trip(socket: &TcpStream) -> Duration {
+        let least = info(socket).tcpi_min_rtt;
+        Duration::from_micros(if least == u32::MAX { 0 } else { least.into() })
+    }
+
     pub fn unanswered_for(socket: &TcpStream) -> Option<Duration> {
         const ESTABLISHED: u8 = 1;
         let info = info(socket);
@@ -333,6 +342,10 @@ mod queue {
 
     /// Does nothing on this system.
     pub fn readable_only_with(_: &impl AsRawFd, _: usize) {}
+
+    pub fn round_trip(_: &TcpStream) -> Duration {
+        Duration::ZERO
+    }
 
     pub fn unanswered_for(_: &TcpStream) -> Option<Duration> {
         None

@@ -24,6 +24,8 @@ use window::Window;
 
 /// The most scratch that transfers land in, which is enough for 2 GB/s at 2 ms.
 const CELLS: usize = 4 << 20;
+/// Bytes a microsecond, at 100 Gbit/s.
+const FAST_PATH: usize = 12_500;
 
 /// What is kept from call to call, so that a warm one allocates nothing.
 #[derive(Default)]
@@ -185,13 +187,22 @@ impl<'a, 'b> Pipeline<'a, 'b> {
             |count| operands * sums.format.bytes(count).max(own.bytes(count)).next_multiple_of(64);
         let cells =
             room(blocks * layout.block()).min(CELLS).max(room(layout.piece.min(layout.block())));
-        this.window.open(
-            end..end + cells,
-            plan.depth.saturating_mul(plan.piece),
-            this.steps.ticket,
-        );
+        let pace = plan.depth.saturating_mul(plan.piece).max(this.path_capacity());
+        this.window.open(end..end + cells, pace, this.steps.ticket);
         this.steps.reserve(end + cells)?;
         Ok(this)
+    }
+
+    /// A channel's share of what a fast path to the next host holds in a round trip. A lower pace would
+    /// leave that idle. Ranks need not agree on it.
+    fn path_capacity(&self) -> usize {
+        let (layout, topology) = (&self.layout, self.steps.topology);
+        let leads = |&channel: &usize| layout.leader(topology.home(), channel) == topology.all.me;
+        let next = (topology.home() + 1) % topology.hosts.len();
+        (0..layout.channels).find(leads).filter(|_| topology.multi_host).map_or(0, |channel| {
+            let micros = self.steps.round_trip(layout.leader(next, channel)).as_micros() as usize;
+            micros * FAST_PATH / layout.channels
+        })
     }
 
     fn gathers(&self) -> bool {

@@ -159,7 +159,7 @@ impl Queues {
             let waker = self.linker.waker.get().map(|waker| &**waker);
             tokio::select! {
                 biased;
-                parked = parker.park([waker, None]), if parks => {
+                parked = parker.park([waker, None], None), if parks => {
                     // The links may have been closed under it.
                     if let Some(error) = parked.err().filter(|_| !self.scope.is_closed()) {
                         return Fault::system(self.scope.rank, "wait", &error).report(&self.scope);

@@ -15,6 +15,8 @@ const STEP: usize = 32 * KIB;
 const MESSAGE: usize = STEP / 8;
 /// What may be on its way to one host from changing partners: less than a switch's port queues.
 const PACE: usize = 384 * KIB;
+/// The same in a ring, where a host that falls behind finds its predecessors' bytes piled up.
+const RING_PACE: usize = 256 * KIB;
 /// The bounds on one transfer: worth its system calls, and within the cache.
 const LEAST_PIECE: usize = 32 * KIB;
 const PIECE: usize = 128 * KIB;
@@ -92,12 +94,14 @@ fn pipeline(
     let batch = if topology.largest_host > 1 { (share / 4).max(2 * LEAST_PIECE) } else { share };
     let block = tuning.block.unwrap_or(batch.min(slice).max(LEAST_PIECE));
     // A ring's next step starts when this one's first piece has come, so a slice should be several.
+    let long = |piece: usize| piece.clamp(2 * LEAST_PIECE, PIECE);
     let (piece, pace) = match scheme {
-        Scheme::Ring => (block / 4, usize::MAX),
-        _ => (PACE / 2 / channels, PACE / channels),
+        Scheme::Ring if topology.multi_host => (LEAST_PIECE, RING_PACE / channels),
+        Scheme::Ring => (long(block / 4), usize::MAX),
+        _ => (long(PACE / 2 / channels), PACE / channels),
     };
     // A leader receives a piece from each rank of its host at once.
-    let piece = piece.clamp(2 * LEAST_PIECE, PIECE).min(2 * MIB / topology.largest_host);
+    let piece = piece.min(2 * MIB / topology.largest_host);
     let piece = tuning.block.map_or(piece, |block| block.div_ceil(2));
     Plan { scheme, block, fan, depth: (pace / piece).max(2), channels, piece, wire: None }
 }
