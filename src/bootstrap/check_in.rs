@@ -11,6 +11,7 @@ use crate::{
 use futures_util::{StreamExt, future::join_all, stream::FuturesUnordered};
 use std::{
     collections::BTreeMap,
+    io,
     pin::pin,
     time::{Duration, Instant},
 };
@@ -37,7 +38,7 @@ pub(super) async fn check_in(
 
 async fn attend(client: &RendezvousClient, rank: usize, arrival: Arrival) -> Result<Roster> {
     loop {
-        let (_, stream) = client.find_rank_0(CheckIn, rank, &arrival).await?;
+        let (contact, stream) = client.find_rank_0(CheckIn, rank, &arrival).await?;
         let (mut reader, mut writer) = stream.into_split();
         // A rank 0 that is still forming says so at once. Otherwise its record is an old one.
         let Ok(Ok(process)) =
@@ -53,7 +54,10 @@ async fn attend(client: &RendezvousClient, rank: usize, arrival: Arrival) -> Res
             sleep(REPLY).await;
         };
         let roster = tokio::select! {
-            reply = frame::read::<Reply>(&mut reader) => reply.map_err(|_| exited(0, &process))?.open()?.0,
+            reply = frame::read::<Reply>(&mut reader) => match reply {
+                Ok(reply) => reply.open()?.0,
+                Err(error) => return Err(lost(client, 0, &process, &contact, error).await),
+            },
             () = give_up => return Err(client.late(&format!("rank 0 ({process}) stopped answering"), vec![0])),
         };
         let seated = roster.members.len() == arrival.size && roster.members[rank] == arrival.member;
@@ -63,12 +67,28 @@ async fn attend(client: &RendezvousClient, rank: usize, arrival: Arrival) -> Res
     }
 }
 
-fn exited(rank: usize, process: &str) -> Error {
-    Error::new(
-        ErrorKind::Exited,
-        format!("rank {rank} ({process}) exited while the group was forming"),
-    )
-    .blaming(vec![rank])
+/// Says why a check-in's connection has ended. A reset is no proof of an exit: firewalls make them too.
+async fn lost(
+    client: &RendezvousClient,
+    rank: usize,
+    process: &str,
+    contact: &Contact,
+    error: io::Error,
+) -> Error {
+    let has_exited = error.kind() == io::ErrorKind::UnexpectedEof || {
+        // A process that dies closes its sockets one at a time.
+        sleep(Duration::from_millis(100)).await;
+        client.endpoint.has_ended(contact).await
+    };
+    let who = format!("rank {rank} ({process})");
+    let (kind, text) = match has_exited {
+        true => (ErrorKind::Exited, format!("{who} exited while the group was forming")),
+        false => (
+            ErrorKind::Connect,
+            format!("the connection to {who} broke while the group was forming: {error}"),
+        ),
+    };
+    Error::new(kind, text).blaming(vec![rank])
 }
 
 /// Who has come, and what is wrong with them.
@@ -226,13 +246,16 @@ async fn receive(client: &RendezvousClient, registrations: &mut Registrations, p
             connection = incoming.next() => greeting.push(greet(connection)),
             Some(greeted) = greeting.next() => {
                 let Some((rank, arrival, (mut reader, writer))) = greeted else { continue };
-                let gone = exited(rank, &arrival.member.process());
+                let member = arrival.member.clone();
                 registrations.add(client, rank, arrival);
                 registrations.guests.push(writer);
-                waiting.push(async move { reader.read_u8().await.map_err(|_| gone) });
+                waiting.push(async move {
+                    let Err(error) = reader.read_u8().await else { return Ok(()) };
+                    Err(lost(client, rank, &member.process(), &member.contact, error).await)
+                });
             }
             Some(word) = waiting.next() => match word {
-                Ok(_gives_up) => return,
+                Ok(()) => return, // It gives up.
                 Err(gone) => drop(registrations.complaint.get_or_insert(gone)),
             },
             () = &mut end => return,

@@ -170,11 +170,13 @@ impl Linker {
 
     fn classify(&self, error: io::Error) -> Failure {
         use io::ErrorKind::{
-            BrokenPipe, ConnectionRefused, ConnectionReset, NotConnected, TimedOut, UnexpectedEof,
-            WouldBlock,
+            BrokenPipe, ConnectionAborted, ConnectionRefused, ConnectionReset, NotConnected,
+            TimedOut, UnexpectedEof, WouldBlock,
         };
         match error.kind() {
-            UnexpectedEof | ConnectionReset | BrokenPipe | NotConnected => Failure::Refused,
+            UnexpectedEof | ConnectionAborted | ConnectionReset | BrokenPipe | NotConnected => {
+                Failure::Refused
+            }
             ConnectionRefused
             | WouldBlock
             | TimedOut
