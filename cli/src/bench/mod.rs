@@ -16,7 +16,7 @@ use serde::Serialize;
 use std::os::unix::process::CommandExt;
 use std::process::{Command, ExitCode};
 use std::time::{Duration, Instant};
-use std::iter;
+use std::{env, iter};
 use workload::Workload;
 
 /// The figure for a size is the median of this many batches of calls.
@@ -127,9 +127,8 @@ impl Options {
         if unmet.is_empty() {
             return Ok(());
         }
-        let words = crate::again(None)?;
-        Err(Command::new(&words[0])
-            .args(&words[1..])
+        Err(Command::new(env::current_exe()?)
+            .args(env::args_os().skip(1))
             .envs(unmet)
             .exec()
             .into())
@@ -156,7 +155,8 @@ pub fn main(options: &Options) -> Result<ExitCode> {
             )?;
         }
         drop(group);
-        return run::main(&run::Options::unprefixed(ranks, crate::again(None)?));
+        let command = iter::once(env::current_exe()?.into()).chain(env::args_os().skip(1));
+        return run::main(&run::Options::unprefixed(ranks, command.collect()));
     }
     ensure!(ranks == group.size(), "-n is {ranks}, but the launcher started {}", group.size());
 
