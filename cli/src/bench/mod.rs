@@ -13,10 +13,10 @@ use collective::Collective;
 use report::{Report, Row};
 use sample::Sample;
 use serde::Serialize;
+use std::iter;
 use std::os::unix::process::CommandExt;
 use std::process::{Command, ExitCode};
 use std::time::{Duration, Instant};
-use std::{env, iter};
 use workload::Workload;
 
 /// The figure for a size is the median of this many batches of calls.
@@ -127,11 +127,8 @@ impl Options {
         if unmet.is_empty() {
             return Ok(());
         }
-        Err(Command::new(env::current_exe()?)
-            .args(env::args_os().skip(1))
-            .envs(unmet)
-            .exec()
-            .into())
+        let words = crate::again(None)?;
+        Err(Command::new(&words[0]).args(&words[1..]).envs(unmet).exec().into())
     }
 }
 
@@ -155,8 +152,7 @@ pub fn main(options: &Options) -> Result<ExitCode> {
             )?;
         }
         drop(group);
-        let command = iter::once(env::current_exe()?.into()).chain(env::args_os().skip(1));
-        return run::main(&run::Options::unprefixed(ranks, command.collect()));
+        return run::main(&run::Options::unprefixed(ranks, crate::again(None)?));
     }
     ensure!(ranks == group.size(), "-n is {ranks}, but the launcher started {}", group.size());
 

@@ -31,8 +31,9 @@ pub(super) struct Reaper(Child);
 
 impl Reaper {
     pub fn start() -> io::Result<Self> {
-        let mut command = Command::new(std::env::current_exe()?);
-        command.arg("reaper").stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null());
+        let words = crate::again(Some(&["reaper".into()]))?;
+        let mut command = Command::new(&words[0]);
+        command.args(&words[1..]).stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null());
         // In a group of its own, it outlives a kill aimed at the launcher's group.
         command.process_group(0).spawn().map(Self)
     }
