@@ -175,6 +175,9 @@ impl Agreement {
     pub fn poll(&mut self, gossip: &mut Gossip, group: &Group) {
         self.vote.ready = self.attempt.is_some();
         self.vote.shrinks |= self.vote.ready && group.failure.is_some();
+        if self.vote.ready {
+            challenge(gossip, group);
+        }
         self.vote.cuts = cuts(gossip, group).filter(|_| self.vote.ready);
         while gossip.decision(group.key).is_none() {
             if let Some(note) = self.think(&Poll::new(gossip, group)) {
@@ -278,11 +281,26 @@ impl Agreement {
     }
 }
 
+/// Calls the neighbours silent that are out of touch in either direction, since waiting for their
+/// votes is of no use. One that news still reaches by another way denies it.
+fn challenge(gossip: &mut Gossip, group: &Group) {
+    for peer in Vec::from_iter(gossip.remaining_neighbours().filter(|&it| group.has(it))) {
+        if gossip.is_present(peer) && gossip.overlay.challenge(peer, gossip.now) {
+            gossip.accuse(peer);
+        }
+    }
+}
+
 /// The members that this rank cannot hear, once that is clear for all its neighbours.
 fn cuts(gossip: &Gossip, group: &Group) -> Option<Vec<usize>> {
     let mut cuts = Vec::new();
-    for peer in gossip.remaining_neighbours().filter(|&it| group.has(it) && gossip.is_present(it)) {
-        cuts.extend(gossip.overlay.is_cut(peer, gossip.now)?.then_some(peer));
+    for peer in gossip.remaining_neighbours().filter(|&it| group.has(it)) {
+        // A denial may reach the proposer before this rank's next vote does.
+        if gossip.overlay.neighbours[&peer].is_challenged {
+            cuts.push(peer);
+        } else if gossip.is_present(peer) {
+            cuts.extend(gossip.overlay.is_cut(peer, gossip.now)?.then_some(peer));
+        }
     }
     Some(cuts)
 }

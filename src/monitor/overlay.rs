@@ -34,6 +34,10 @@ pub(super) struct Neighbour {
     /// Its silence counts from here.
     heard: Time,
     last_beat: Option<Time>,
+    /// When news last passed both ways, or it was last [challenged](Overlay::challenge).
+    in_touch: Time,
+    /// It has been challenged, and has not been in touch since.
+    pub is_challenged: bool,
     pub outbound: bool,
     inbound: usize,
     /// When its last link ended in good order, if it has not been heard since.
@@ -61,13 +65,14 @@ impl Overlay {
         let distances = (0..).map(|power| 1 << power).take_while(|&distance| distance < size);
         let peers = distances.flat_map(|distance| [me + distance, me + size - distance]);
         let heard = FIRST_WORD.saturating_sub(liveness);
-        let neighbours = peers.map(|peer| (peer % size, Neighbour { heard, ..Default::default() }));
+        let new = || Neighbour { heard, in_touch: heard, ..Default::default() };
+        let neighbours = peers.map(|peer| (peer % size, new()));
         Self { liveness, neighbours: neighbours.collect(), doubt: None }
     }
 
     /// Makes `peer` a neighbour from `since`, unless it is one.
     pub fn expect(&mut self, peer: usize, since: Time) -> &mut Neighbour {
-        let new = Neighbour { heard: since, dial_at: since, ..Default::default() };
+        let new = Neighbour { heard: since, in_touch: since, dial_at: since, ..Default::default() };
         self.neighbours.entry(peer).or_insert(new)
     }
 
@@ -141,10 +146,18 @@ impl Overlay {
 
     /// A link from `peer` has brought something, which is a heartbeat if `deaf` is given.
     pub fn hear(&mut self, peer: usize, deaf: Option<bool>, now: Time) {
+        let was_unheard = self.is_unheard(peer, now);
         let it = self.expect(peer, now);
         (it.heard, it.ended, it.judged) = (now, None, false);
+        if was_unheard {
+            // After an outage, the other direction gets time to mend too.
+            it.in_touch = now;
+        }
         if let Some(deaf) = deaf {
             (it.deaf, it.last_beat) = (deaf, Some(now));
+            if it.outbound && !deaf {
+                (it.in_touch, it.is_challenged) = (now, false);
+            }
             self.doubt.into_iter().for_each(|since| self.doubt(since));
         }
     }
@@ -178,6 +191,18 @@ impl Overlay {
             // It became a neighbour because it could not be reached.
             false => (silence >= self.liveness / 2).then_some(true),
         }
+    }
+
+    /// Whether it is time to ask, once in a liveness timeout, if news still gets round to `peer` and
+    /// back. The detector does not ask that of a peer which it hears, or whose link it has blamed.
+    pub fn challenge(&mut self, peer: usize, now: Time) -> bool {
+        let (is_heard, liveness) = (!self.is_unheard(peer, now), self.liveness);
+        let it = self.expect(peer, now);
+        let is_time = (is_heard || it.judged) && now >= it.in_touch + liveness;
+        if is_time {
+            (it.in_touch, it.is_challenged) = (now, true);
+        }
+        is_time
     }
 
     /// Whether news can pass both ways, and the peer's exit would be seen.

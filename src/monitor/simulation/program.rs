@@ -47,6 +47,8 @@ pub struct Program {
     pub never_shrinks: bool,
     /// When it last finished a call on the whole group.
     pub finished: Option<Time>,
+    /// When its last attempt to regroup began.
+    pub attempted: Time,
     /// How its attempts to regroup have failed.
     pub refusals: Vec<ErrorKind>,
     /// The epoch that it has been asked to join, and by whom.
@@ -390,6 +392,7 @@ impl World {
 
     fn regroup(&mut self, node: NodeId, newcomers: Vec<Member>) -> Phase {
         let attempt = Attempt { window: self.timeout, min_size: 1, newcomers };
+        self.programs[node.0].attempted = self.now;
         self.step(node, |machine| machine.regroup(WHOLE, Some(attempt)));
         Phase::Regrouping
     }

@@ -136,6 +136,32 @@ fn a_cut_between_two_ranks_is_named_within_two_timeouts_and_one_of_them_is_dropp
 }
 
 #[test]
+fn a_majority_goes_on_without_a_rank_that_it_hears_and_cannot_dial() {
+    for ((mut world, deaf), path) in worlds(3).zip([Path::Refuses, Path::NoSyn].into_iter().cycle())
+    {
+        let rest = others(&world, &[deaf]);
+        world.set_paths(&rest, &[deaf], path, false);
+        rest.iter().for_each(|&rank| world.abort(rank, deaf, 0));
+        world.run(5 * LIVENESS);
+        assert_goes_on(&world, &rest);
+    }
+}
+
+#[test]
+fn the_ends_of_a_cut_learn_that_they_have_no_quorum_when_the_rank_between_them_dies() {
+    for seed in 0..20 {
+        let mut world = World::new(3, 0, LIVENESS, seed);
+        world.run(2 * LIVENESS);
+        world.programs[0].never_shrinks = true;
+        world.set_paths(&[1], &[2], Path::Drops, seed % 2 == 0);
+        world.run(2 * LIVENESS);
+        world.kill(0);
+        world.run(2 * LIVENESS);
+        assert!([1, 2].iter().all(|&rank| world.programs[rank].refusals.contains(&NoQuorum)));
+    }
+}
+
+#[test]
 fn a_hung_rank_is_warned_about_and_then_named_in_every_group() {
     for (mut world, hung) in worlds(2).step_by(3) {
         world.programs[hung].hangs = true;

@@ -2,7 +2,11 @@
 //!
 //! `SIMULATED_SEEDS=0..100000` chooses the seeds.
 
-use super::{Life, World, network::Path, program::WHOLE};
+use super::{
+    Life, World,
+    network::Path,
+    program::{Phase, Program, WHOLE},
+};
 use crate::monitor::notes::Subject;
 use std::{collections::BTreeSet, ops::Range, time::Duration};
 
@@ -206,11 +210,20 @@ fn after_any_faults_one_majority_goes_on_and_no_innocent_rank_is_blamed() {
         faults.push(format!("{:?}: heal", world.now));
         // One cut may be there for good.
         if !by_proxy && world.random.u8(..3) == 0 {
-            let ((these, those), path) =
-                (world.sides(), [Path::Drops, Path::Resets][world.random.usize(..2)]);
-            world.set_paths(&these, &those, path, true);
-            faults.push(format!("for good, {path:?} between {these:?} and {those:?}"));
+            let ((these, those), both_ways) = (world.sides(), world.random.bool());
+            let path =
+                [Path::Drops, Path::Resets, Path::NoSyn, Path::Refuses][world.random.usize(..4)];
+            world.set_paths(&these, &those, path, both_ways);
+            faults.push(format!("for good, {path:?} from {these:?} to {those:?}, {both_ways}"));
             suspects.extend(0..world.lives.len());
+            // That may take away the last way round the cut.
+            if world.random.bool() {
+                let pause = liveness.mul_f32(world.random.f32() * 2.0);
+                world.run(pause);
+                let victim = world.random.usize(..world.lives.len());
+                world.kill(victim);
+                faults.push(format!("{:?}: kill {victim}", world.now));
+            }
         }
         let (calm, step) = (world.now + liveness, liveness.max(Duration::from_secs(4)) / 2);
         let goes_on = (0..24).any(|_| {
@@ -218,6 +231,10 @@ fn after_any_faults_one_majority_goes_on_and_no_innocent_rank_is_blamed() {
             world.running().iter().any(|&process| world.programs[process].finished > Some(calm))
         });
         assert!(goes_on || !world.has_majority(), "a majority is stuck");
+        let is_told =
+            |it: &Program| it.phase != Phase::Regrouping || it.attempted > calm + 16 * step;
+        let are_told = || world.running().iter().all(|&it| is_told(&world.programs[it]));
+        assert!(goes_on || are_told(), "a rank neither goes on nor learns why not");
         // Those that are evicted leave, which another group may find.
         suspects.extend((0..world.lives.len()).filter(|&it| world.lives[it] == Life::Dead));
         for (process, verdict) in &world.failures {

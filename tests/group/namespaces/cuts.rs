@@ -48,6 +48,21 @@ fn a_cut_in_one_direction_costs_one_of_the_two() {
 
 #[test]
 #[ignore = "needs network namespaces: run .ci/test-namespaces"]
+fn the_rest_go_on_without_a_rank_that_they_hear_and_cannot_dial() {
+    across(&[0, 1, 2]).liveness(3).run(|group, scene| {
+        scene.change(|network| drop(network.block_one_way(Block::Refuse, &[1, 2], &[0])));
+        let shrunk = scene.shrink(group);
+        match scene.me() {
+            0 => {
+                assert!(matches!(failure(shrunk).kind(), ErrorKind::NoQuorum | ErrorKind::Evicted))
+            }
+            _ => assert_eq!(shrunk.map(|()| scene.members(group)).unwrap(), [1, 2]),
+        }
+    });
+}
+
+#[test]
+#[ignore = "needs network namespaces: run .ci/test-namespaces"]
 fn each_side_of_a_partition_names_only_the_other() {
     for hosts in [[0, 1, 2, 3], [0, 0, 3, 3]] {
         across(&hosts).run(|group, scene| {
