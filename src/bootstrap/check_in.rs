@@ -5,12 +5,12 @@ use crate::{
     Error, ErrorKind, Result,
     rendezvous::Backoff,
     runtime::roster::{Member, Roster},
-    runtime::{Contact, DialError, Service::CheckIn, frame},
+    runtime::{Contact, DialError, Id, Incoming, Service::CheckIn, frame},
     types::error::{listed, ranks},
 };
 use futures_util::{StreamExt, future::join_all, stream::FuturesUnordered};
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     io,
     pin::pin,
     time::{Duration, Instant},
@@ -37,65 +37,97 @@ pub(super) async fn check_in(
 }
 
 async fn attend(client: &RendezvousClient, rank: usize, arrival: Arrival) -> Result<Roster> {
-    loop {
+    let (contact, (process, mut stream)) = loop {
         let (contact, stream) = client.find_rank_0(CheckIn, rank, &arrival).await?;
-        let (mut reader, mut writer) = stream.into_split();
-        // A rank 0 that is still forming says so at once. Otherwise its record is an old one.
-        let Ok(Ok(process)) =
-            timeout_at((client.deadline + PROBE).into(), frame::read::<String>(&mut reader)).await
-        else {
-            sleep(Duration::from_millis(20)).await;
-            continue;
+        // With no greeting, the record is an old one, or the connection broke.
+        let greeted = match greeting(client, stream).await {
+            None => tokio::select! {
+                greeted = come_back(client, &contact, rank, &arrival) => greeted,
+                () = client.replaced(CheckIn, &contact, Duration::from_millis(20)) => None,
+            },
+            greeted => greeted,
         };
+        if let Some(greeted) = greeted {
+            break (contact, greeted);
+        }
+    };
+    let roster = loop {
+        let (mut reader, mut writer) = stream.into_split();
         let give_up = async {
             sleep_until(client.deadline.into()).await;
             // Rank 0 answers this with who is missing.
             let _ = writer.write_u8(0).await;
             sleep(REPLY).await;
         };
-        let roster = tokio::select! {
+        let error = tokio::select! {
             reply = frame::read::<Reply>(&mut reader) => match reply {
-                Ok(reply) => reply.open()?.0,
-                Err(error) => return Err(lost(client, 0, &process, &contact, error).await),
+                Ok(reply) => break reply.open()?.0,
+                Err(error) => error,
             },
             () = give_up => return Err(client.late(&format!("rank 0 ({process}) stopped answering"), vec![0])),
         };
-        let seated = roster.members.len() == arrival.size && roster.members[rank] == arrival.member;
-        return seated
-            .then_some(roster)
-            .ok_or_else(|| Error::new(ErrorKind::Corrupt, "rank 0 sent the wrong roster"));
+        if has_exited(client, &contact, &error).await {
+            return Err(exited(0, &process));
+        }
+        let broke = format!("the connection to rank 0 ({process}) broke: {error}");
+        let greeted = come_back(client, &contact, rank, &arrival).await;
+        stream = greeted.ok_or_else(|| client.late(&broke, vec![0]))?.1;
+    };
+    let seated = roster.members.len() == arrival.size && roster.members[rank] == arrival.member;
+    seated
+        .then_some(roster)
+        .ok_or_else(|| Error::new(ErrorKind::Corrupt, "rank 0 sent the wrong roster"))
+}
+
+/// A rank 0 that takes an arrival says at once which process it is.
+async fn greeting(client: &RendezvousClient, mut stream: TcpStream) -> Option<(String, TcpStream)> {
+    let process = timeout_at((client.deadline + PROBE).into(), frame::read(&mut stream)).await;
+    Some((process.ok()?.ok()?, stream))
+}
+
+/// Checks in again without the record, which may have gone, for as long as there is hope.
+async fn come_back(
+    client: &RendezvousClient,
+    contact: &Contact,
+    rank: usize,
+    arrival: &Arrival,
+) -> Option<(String, TcpStream)> {
+    let mut backoff = Backoff::new(Duration::from_millis(20), Duration::from_millis(500));
+    loop {
+        sleep(backoff.next_pause()).await;
+        if Instant::now() >= client.deadline || client.endpoint.has_ended(contact).await {
+            return None;
+        }
+        if let Ok(stream) = client.knock(contact, CheckIn, rank, arrival, client.deadline).await
+            && let Some(greeted) = greeting(client, stream).await
+        {
+            return Some(greeted);
+        }
     }
 }
 
-/// Says why a check-in's connection has ended. A reset is no proof of an exit: firewalls make them too.
-async fn lost(
-    client: &RendezvousClient,
-    rank: usize,
-    process: &str,
-    contact: &Contact,
-    error: io::Error,
-) -> Error {
-    let has_exited = error.kind() == io::ErrorKind::UnexpectedEof || {
+/// Whether a check-in's connection ended with its process. A reset is no proof: firewalls make them too.
+async fn has_exited(client: &RendezvousClient, contact: &Contact, error: &io::Error) -> bool {
+    error.kind() == io::ErrorKind::UnexpectedEof || {
         // A process that dies closes its sockets one at a time.
         sleep(Duration::from_millis(100)).await;
         client.endpoint.has_ended(contact).await
-    };
-    let who = format!("rank {rank} ({process})");
-    let (kind, text) = match has_exited {
-        true => (ErrorKind::Exited, format!("{who} exited while the group was forming")),
-        false => (
-            ErrorKind::Connect,
-            format!("the connection to {who} broke while the group was forming: {error}"),
-        ),
-    };
-    Error::new(kind, text).blaming(vec![rank])
+    }
+}
+
+fn exited(rank: usize, process: &str) -> Error {
+    let text = format!("rank {rank} ({process}) exited while the group was forming");
+    Error::new(ErrorKind::Exited, text).blaming(vec![rank])
 }
 
 /// Who has come, and what is wrong with them.
 struct Registrations {
     size: usize,
     members: BTreeMap<usize, Vec<Member>>,
-    guests: Vec<OwnedWriteHalf>,
+    /// The way back to each process, and the number of that connection.
+    guests: BTreeMap<Id, (usize, OwnedWriteHalf)>,
+    /// The ranks whose connections have broken at some time.
+    broken: BTreeSet<usize>,
     complaint: Option<Error>,
 }
 
@@ -121,10 +153,25 @@ impl Registrations {
         self.members.entry(rank).or_default().push(arrival.member);
     }
 
+    fn remove(&mut self, rank: usize, id: Id) {
+        let Some(members) = self.members.get_mut(&rank) else { return };
+        members.retain(|member| member.contact.id != id);
+        if members.is_empty() {
+            self.members.remove(&rank);
+        }
+        self.guests.remove(&id);
+    }
+
     fn conclude(&mut self, client: &RendezvousClient) -> Result<Roster> {
         let missing: Vec<usize> =
             (0..self.size).filter(|rank| !self.members.contains_key(rank)).collect();
-        let never = format!("{} never came", ranks(&missing));
+        let (broken, absent) = missing.iter().partition(|rank| self.broken.contains(rank));
+        let fates: [(Vec<usize>, _); 2] = [
+            (absent, "never came"),
+            (broken, "lost the connection to rank 0, and never came back"),
+        ];
+        let fates = fates.iter().filter(|(those, _)| !those.is_empty());
+        let never = listed(fates.map(|(those, fate)| format!("{} {fate}", ranks(those))));
         let twice: Vec<_> = self.members.iter().filter(|(_, members)| members.len() > 1).collect();
         if !twice.is_empty() {
             let both = |(rank, members): &(&usize, &Vec<Member>)| {
@@ -158,11 +205,14 @@ fn advice(client: &RendezvousClient) -> String {
 
 async fn host(client: &RendezvousClient, arrival: Arrival) -> Result<Roster> {
     let members = BTreeMap::from([(0, vec![arrival.member.clone()])]);
+    let (guests, broken, complaint) = Default::default();
     let mut registrations =
-        Registrations { size: arrival.size, members, guests: Vec::new(), complaint: None };
+        Registrations { size: arrival.size, members, guests, broken, complaint };
+    let (mut incoming, process) =
+        (client.endpoint.tcp.open(client.service(CheckIn)), arrival.member.process());
     let mut outcome = tokio::select! {
         error = keep_record(client, &arrival) => Err(error),
-        () = receive(client, &mut registrations, arrival.member.process()) => registrations.conclude(client),
+        () = receive(client, &mut incoming, &mut registrations, &process) => registrations.conclude(client),
     };
     // The record goes before any reply does, so that no connect returns while the store is needed.
     if !outcome.as_ref().is_err_and(|error| error.kind() == ErrorKind::Store)
@@ -177,9 +227,30 @@ async fn host(client: &RendezvousClient, arrival: Arrival) -> Result<Roster> {
             .map_or_else(Reply::refusal, |roster| Reply::Welcome(roster.clone(), Vec::new())),
     )?;
     // A rank that has gone is found out by the monitor.
-    join_all(registrations.guests.iter_mut().map(|guest| timeout(REPLY, guest.write_all(&reply))))
-        .await;
+    let guests = registrations.guests.values_mut();
+    join_all(guests.map(|(_, guest)| timeout(REPLY, guest.write_all(&reply)))).await;
+    if outcome.is_ok() {
+        let (answer, guests) = ([frame::encode(&process)?, reply].concat(), registrations.guests);
+        let repeating = repeat(incoming, guests.into_keys().collect(), answer);
+        tokio::spawn(timeout(client.settings.connect_timeout, repeating));
+    }
     outcome
+}
+
+/// Gives the `answer` again to `guests` whose connections broke before it reached them.
+async fn repeat(mut incoming: Incoming, guests: BTreeSet<Id>, answer: Vec<u8>) {
+    let serve = async |mut stream: TcpStream| {
+        let arrival: Arrival = frame::read(&mut stream).await.ok()?;
+        guests.get(&arrival.member.contact.id)?;
+        stream.write_all(&answer).await.ok()
+    };
+    let mut serving = FuturesUnordered::new();
+    loop {
+        tokio::select! {
+            (_, stream) = incoming.next() => serving.push(timeout(REPLY, serve(stream))),
+            Some(_) = serving.next() => {}
+        }
+    }
 }
 
 /// Writes the record, and looks now and then that no other rank 0 has replaced it.
@@ -231,8 +302,12 @@ async fn challenge(client: &RendezvousClient, record: &Contact, arrival: &Arriva
 }
 
 /// Takes arrivals until all have come, or waiting is of no more use.
-async fn receive(client: &RendezvousClient, registrations: &mut Registrations, process: String) {
-    let mut incoming = client.endpoint.tcp.open(client.service(CheckIn));
+async fn receive(
+    client: &RendezvousClient,
+    incoming: &mut Incoming,
+    registrations: &mut Registrations,
+    process: &str,
+) {
     let greet = async |(rank, mut stream): (usize, TcpStream)| {
         let arrival: Arrival = frame::read(&mut stream).await.ok()?;
         frame::write(&mut stream, &process).await.ok()?;
@@ -241,22 +316,33 @@ async fn receive(client: &RendezvousClient, registrations: &mut Registrations, p
     let (mut greeting, mut waiting) = (FuturesUnordered::new(), FuturesUnordered::new());
     // The store's own error, if there is one, comes at the deadline and says more.
     let mut end = pin!(sleep_until((client.deadline + Duration::from_millis(100)).into()));
+    let mut connections = 0;
     while registrations.guests.len() + 1 < registrations.size {
         tokio::select! {
             connection = incoming.next() => greeting.push(greet(connection)),
             Some(greeted) = greeting.next() => {
                 let Some((rank, arrival, (mut reader, writer))) = greeted else { continue };
                 let member = arrival.member.clone();
+                connections += 1;
+                registrations.remove(rank, member.contact.id);
                 registrations.add(client, rank, arrival);
-                registrations.guests.push(writer);
+                registrations.guests.insert(member.contact.id, (connections, writer));
                 waiting.push(async move {
-                    let Err(error) = reader.read_u8().await else { return Ok(()) };
-                    Err(lost(client, rank, &member.process(), &member.contact, error).await)
+                    let error = reader.read_u8().await.err()?;
+                    Some((has_exited(client, &member.contact, &error).await, rank, member, connections))
                 });
             }
             Some(word) = waiting.next() => match word {
-                Ok(()) => return, // It gives up.
-                Err(gone) => drop(registrations.complaint.get_or_insert(gone)),
+                None => return, // It gives up.
+                Some((_, _, member, connection))
+                    if registrations.guests.get(&member.contact.id).is_none_or(|it| it.0 != connection) => {}
+                Some((true, rank, member, _)) => {
+                    registrations.complaint.get_or_insert(exited(rank, &member.process()));
+                }
+                Some((false, rank, member, _)) => {
+                    registrations.remove(rank, member.contact.id);
+                    registrations.broken.insert(rank);
+                }
             },
             () = &mut end => return,
         }

@@ -108,3 +108,33 @@ fn after_a_reset_with_syns_lost_a_freeze_is_noticed() {
         scene.assert_only_these_go_on(group, &[0, 1, 3]);
     });
 }
+
+/// Ranks 0 and 1 wait for rank 2, which first does `harm` to the connection between them.
+fn while_rank_1_checks_in(harm: fn(&Network, Connection)) {
+    across(&[0, 1, 2]).liveness(10).run_unformed(|scene| {
+        if scene.me() == 2 {
+            // The handshake alone has fewer bytes.
+            let checked_in =
+                || scene.network.connections(1, 0).into_iter().find(|it| it.bytes > 200);
+            eventually("rank 1 to check in", || checked_in().is_some());
+            thread::sleep(Duration::from_millis(300));
+            harm(&scene.network, checked_in().unwrap());
+        }
+        assert_eq!(scene.members(scene.connect(scene.builder())), [0, 1, 2]);
+    });
+}
+
+#[test]
+#[ignore = "needs network namespaces: run .ci/test-namespaces"]
+fn a_rank_whose_check_in_is_reset_checks_in_again() {
+    while_rank_1_checks_in(|network, connection| assert!(network.abort(connection)));
+}
+
+#[test]
+#[ignore = "needs network namespaces: run .ci/test-namespaces"]
+fn a_rank_whose_roster_is_lost_to_a_reset_fetches_it_again() {
+    while_rank_1_checks_in(|network, connection| {
+        network.lasting(Duration::from_millis(1500)).block(Block::Drop, &[0], &[1]);
+        assert!(network.abort(connection));
+    });
+}
