@@ -17,7 +17,13 @@ mod support;
 mod work;
 
 use clap::{Parser, ValueEnum};
-use std::{process::ExitCode, thread, time::Duration};
+use std::{
+    env,
+    os::unix::process::CommandExt,
+    process::{Command, ExitCode},
+    thread,
+    time::Duration,
+};
 
 /// Injects faults into jobs of 2 to 16 processes, and checks what the survivors say and do.
 #[derive(Parser)]
@@ -43,6 +49,9 @@ struct Options {
     /// it on a busy machine
     #[arg(long, default_value = "500ms", value_parser = humantime::parse_duration)]
     liveness: Duration,
+    /// Encrypts the traffic between ranks
+    #[arg(long)]
+    encrypt: bool,
     /// Goes on after a trial has failed
     #[arg(long)]
     keep_going: bool,
@@ -63,6 +72,13 @@ const HANG: Duration = Duration::from_secs(60);
 
 fn main() -> ExitCode {
     let options = Options::parse();
+    // Trials and their ranks inherit the settings.
+    if options.encrypt && env::var_os("ALLHANDS_ENCRYPT").is_none_or(|on| on != "1") {
+        let secret = format!("{:x}", fastrand::u128(..));
+        let mut again = Command::new(env::current_exe().unwrap());
+        again.args(env::args_os().skip(1)).env("ALLHANDS_ENCRYPT", "1");
+        panic!("cannot start again: {}", again.env("ALLHANDS_SECRET", secret).exec());
+    }
     // Each rank runs this program again with the same options, and so reaches the same trial.
     if let Some(kind) = options.only {
         match kind {

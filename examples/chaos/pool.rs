@@ -43,7 +43,8 @@ pub fn run(options: &Options, kind: Kind, count: u64, jobs: usize) -> bool {
         {
             let seed = options.seed.wrapping_add(index);
             let liveness = options.liveness.as_millis();
-            let arguments = format!("--only {name} --seed {seed} --liveness {liveness}ms");
+            let encrypt = if options.encrypt { " --encrypt" } else { "" };
+            let arguments = format!("--only {name} --seed {seed} --liveness {liveness}ms{encrypt}");
             let mut trial = Command::new(env::current_exe().unwrap());
             if kind == Kind::Network {
                 let network = network.get_or_insert_with(|| Network::new(network::HOSTS));

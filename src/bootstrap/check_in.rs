@@ -8,16 +8,17 @@ use crate::{
     runtime::{Contact, DialError, Id, Incoming, Service::CheckIn, frame},
     types::error::{listed, ranks},
 };
+use allhands_transports::{Connection, WriteHalf, tcp};
 use futures_util::{StreamExt, future::join_all, stream::FuturesUnordered};
 use std::{
     collections::{BTreeMap, BTreeSet},
     io,
     pin::pin,
+    sync::atomic::{AtomicBool, Ordering::Relaxed},
     time::{Duration, Instant},
 };
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
-    net::{TcpStream, tcp::OwnedWriteHalf},
     time::{sleep, sleep_until, timeout, timeout_at},
 };
 
@@ -27,6 +28,9 @@ const LINGER: Duration = Duration::from_secs(2);
 const REPLY: Duration = Duration::from_secs(15);
 /// For reaching the writer of a record that is probably stale.
 const PROBE: Duration = Duration::from_secs(2);
+
+const MEDDLED: &str =
+    "rank 0's record has been removed or replaced in the store, and written again";
 
 pub(super) async fn check_in(
     client: RendezvousClient,
@@ -80,9 +84,13 @@ async fn attend(client: &RendezvousClient, rank: usize, arrival: Arrival) -> Res
 }
 
 /// A rank 0 that takes an arrival says at once which process it is.
-async fn greeting(client: &RendezvousClient, mut stream: TcpStream) -> Option<(String, TcpStream)> {
+async fn greeting(
+    client: &RendezvousClient,
+    mut stream: Connection,
+) -> Option<(String, Connection)> {
     let process = timeout_at((client.deadline + PROBE).into(), frame::read(&mut stream)).await;
-    Some((process.ok()?.ok()?, stream))
+    // If TLS has refused the greeting, rank 0 must not take this connection's end for an exit.
+    Some((process.ok()?.inspect_err(|_| tcp::reset_on_close(&stream)).ok()?, stream))
 }
 
 /// Checks in again without the record, which may have gone, for as long as there is hope.
@@ -91,7 +99,7 @@ async fn come_back(
     contact: &Contact,
     rank: usize,
     arrival: &Arrival,
-) -> Option<(String, TcpStream)> {
+) -> Option<(String, Connection)> {
     let mut backoff = Backoff::new(Duration::from_millis(20), Duration::from_millis(500));
     loop {
         sleep(backoff.next_pause()).await;
@@ -125,7 +133,7 @@ struct Registrations {
     size: usize,
     members: BTreeMap<usize, Vec<Member>>,
     /// The way back to each process, and the number of that connection.
-    guests: BTreeMap<Id, (usize, OwnedWriteHalf)>,
+    guests: BTreeMap<Id, (usize, WriteHalf)>,
     /// The ranks whose connections have broken at some time.
     broken: BTreeSet<usize>,
     complaint: Option<Error>,
@@ -162,7 +170,7 @@ impl Registrations {
         self.guests.remove(&id);
     }
 
-    fn conclude(&mut self, client: &RendezvousClient) -> Result<Roster> {
+    fn conclude(&mut self, client: &RendezvousClient, meddled: bool) -> Result<Roster> {
         let missing: Vec<usize> =
             (0..self.size).filter(|rank| !self.members.contains_key(rank)).collect();
         let (broken, absent) = missing.iter().partition(|rank| self.broken.contains(rank));
@@ -187,6 +195,9 @@ impl Registrations {
         }
         match self.complaint.take() {
             Some(complaint) => Err(complaint),
+            None if !missing.is_empty() && meddled => {
+                Err(client.late(&format!("{never}; {MEDDLED}"), missing))
+            }
             None if !missing.is_empty() => Err(client.late(&never, missing)),
             None => Ok(Roster {
                 id: crate::runtime::random()?,
@@ -210,9 +221,12 @@ async fn host(client: &RendezvousClient, arrival: Arrival) -> Result<Roster> {
         Registrations { size: arrival.size, members, guests, broken, complaint };
     let (mut incoming, process) =
         (client.endpoint.tcp.open(client.service(CheckIn)), arrival.member.process());
+    let meddled = AtomicBool::new(false);
     let mut outcome = tokio::select! {
-        error = keep_record(client, &arrival) => Err(error),
-        () = receive(client, &mut incoming, &mut registrations, &process) => registrations.conclude(client),
+        error = keep_record(client, &arrival, &meddled) => Err(error),
+        () = receive(client, &mut incoming, &mut registrations, &process) => {
+            registrations.conclude(client, meddled.load(Relaxed))
+        }
     };
     // The record goes before any reply does, so that no connect returns while the store is needed.
     if !outcome.as_ref().is_err_and(|error| error.kind() == ErrorKind::Store)
@@ -239,7 +253,7 @@ async fn host(client: &RendezvousClient, arrival: Arrival) -> Result<Roster> {
 
 /// Gives the `answer` again to `guests` whose connections broke before it reached them.
 async fn repeat(mut incoming: Incoming, guests: BTreeSet<Id>, answer: Vec<u8>) {
-    let serve = async |mut stream: TcpStream| {
+    let serve = async |mut stream: Connection| {
         let arrival: Arrival = frame::read(&mut stream).await.ok()?;
         guests.get(&arrival.member.contact.id)?;
         stream.write_all(&answer).await.ok()
@@ -253,8 +267,8 @@ async fn repeat(mut incoming: Incoming, guests: BTreeSet<Id>, answer: Vec<u8>) {
     }
 }
 
-/// Writes the record, and looks now and then that no other rank 0 has replaced it.
-async fn keep_record(client: &RendezvousClient, arrival: &Arrival) -> Error {
+/// Writes the record, and looks now and then that nobody has `meddled` with it.
+async fn keep_record(client: &RendezvousClient, arrival: &Arrival, meddled: &AtomicBool) -> Error {
     let (mut backoff, mut is_first) =
         (Backoff::new(Duration::from_secs(2), Duration::from_secs(30)), true);
     loop {
@@ -263,6 +277,9 @@ async fn keep_record(client: &RendezvousClient, arrival: &Arrival) -> Error {
                 Some(record) if record == *client.endpoint.contact() => return Ok(()),
                 Some(record) => challenge(client, &record, arrival).await?,
                 None => {}
+            }
+            if !is_first && !meddled.swap(true, Relaxed) {
+                tracing::warn!("{MEDDLED}");
             }
             client.publish(CheckIn).await
         };
@@ -308,7 +325,7 @@ async fn receive(
     registrations: &mut Registrations,
     process: &str,
 ) {
-    let greet = async |(rank, mut stream): (usize, TcpStream)| {
+    let greet = async |(rank, mut stream): (usize, Connection)| {
         let arrival: Arrival = frame::read(&mut stream).await.ok()?;
         frame::write(&mut stream, &process).await.ok()?;
         Some((rank, arrival, stream.into_split()))

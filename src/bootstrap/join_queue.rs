@@ -9,6 +9,7 @@ use crate::{
     runtime::{Endpoint, Service::Join, frame},
     types::settings::{FOREVER, Settings},
 };
+use allhands_transports::{Connection, WriteHalf};
 use futures_util::{StreamExt, stream::FuturesUnordered};
 use parking_lot::Mutex;
 use std::{
@@ -17,7 +18,6 @@ use std::{
 };
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
-    net::{TcpStream, tcp::OwnedWriteHalf},
     sync::Notify,
     task::AbortHandle,
     time::{sleep, timeout, timeout_at},
@@ -42,7 +42,7 @@ pub(super) async fn apply(
 
 #[derive(Default)]
 struct Room {
-    waiting: Mutex<Vec<(Member, OwnedWriteHalf)>>,
+    waiting: Mutex<Vec<(Member, WriteHalf)>>,
     arrived: Notify,
 }
 
@@ -145,7 +145,7 @@ async fn attend(client: RendezvousClient, room: Arc<Room>) {
             is_missing = matches!(client.read(Join).await, Ok(None));
         }
     };
-    let seat = async |mut stream: TcpStream| {
+    let seat = async |mut stream: Connection| {
         let arrival: Arrival = frame::read(&mut stream).await.ok()?;
         if let Some(setting) = arrival.conflict(&client.settings) {
             let error = Error::new(

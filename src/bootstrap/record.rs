@@ -7,12 +7,13 @@ use crate::{
     runtime::{Contact, DialError, Endpoint, Service, ServiceId, frame},
     types::settings::{Mesh, Settings},
 };
+use allhands_transports::Connection;
 use serde::{Deserialize, Serialize};
 use std::{
     sync::Arc,
     time::{Duration, Instant},
 };
-use tokio::{net::TcpStream, time::sleep};
+use tokio::time::sleep;
 
 /// Tidying the store is not worth failing or delaying a job for.
 const TIDYING: Duration = Duration::from_secs(5);
@@ -26,6 +27,7 @@ pub(super) struct Arrival {
     stragglers: bool,
     mesh: Option<bool>,
     streams: Option<usize>,
+    job: Option<String>,
 }
 
 impl Arrival {
@@ -37,6 +39,7 @@ impl Arrival {
             reproducible,
             stragglers,
             streams,
+            job: settings.guarded_job().map(str::to_owned),
             mesh: mesh.map(|mesh| mesh == Mesh::Full),
         }
     }
@@ -45,6 +48,10 @@ impl Arrival {
     pub fn conflict(&self, settings: &Settings) -> Option<&'static str> {
         let ours = Self::new(self.size, self.member.clone(), settings);
         let shared = [
+            (
+                "ALLHANDS_JOB (a record in the store may have been tampered with)",
+                self.job == ours.job,
+            ),
             ("ALLHANDS_REPRODUCIBLE", self.reproducible == ours.reproducible),
             ("ALLHANDS_STRAGGLERS", self.stragglers == ours.stragglers),
             ("ALLHANDS_STREAMS", self.streams == ours.streams),
@@ -152,7 +159,7 @@ impl RendezvousClient {
         rank: usize,
         arrival: &Arrival,
         deadline: Instant,
-    ) -> Result<TcpStream, DialError> {
+    ) -> Result<Connection, DialError> {
         let mut stream = self
             .endpoint
             .dial(contact, ServiceId { owner: contact.id, service }, rank, deadline)
@@ -169,7 +176,7 @@ impl RendezvousClient {
         service: Service,
         rank: usize,
         arrival: &Arrival,
-    ) -> Result<(Contact, TcpStream)> {
+    ) -> Result<(Contact, Connection)> {
         let mut backoff = Backoff::new(Duration::from_millis(4), Duration::from_millis(500));
         let mut last = "it has written no record".to_owned();
         while let Some(left) = self.deadline.checked_duration_since(Instant::now()) {
@@ -219,9 +226,10 @@ impl RendezvousClient {
 
     pub fn late(&self, what: &str, culprits: Vec<usize>) -> Error {
         let Settings { job, connect_timeout, .. } = &*self.settings;
-        let text = format!(
+        let mut text = format!(
             "job {job:?} gave up after {connect_timeout:?} (ALLHANDS_CONNECT_TIMEOUT): {what}"
         );
+        text.extend(self.endpoint.turned_away().map(|cause| format!("; {cause}")));
         Error::new(ErrorKind::Connect, text).blaming(culprits)
     }
 }

@@ -5,9 +5,9 @@ use crate::{
     bootstrap::Request,
     rendezvous::IntoStore,
     types::Tuning,
-    types::settings::{FOREVER, Secret, Settings},
+    types::settings::{FOREVER, Secret, Settings, TlsFiles},
 };
-use std::{fmt, marker::PhantomData, ops::RangeInclusive, time::Duration};
+use std::{fmt, marker::PhantomData, ops::RangeInclusive, path::PathBuf, time::Duration};
 
 /// The settings for forming a group. Each starts from its `ALLHANDS_*` variable, if that is set.
 ///
@@ -95,6 +95,24 @@ impl<G> Builder<G> {
     /// The secret that both ends of every connection must prove (`ALLHANDS_SECRET`, else none).
     pub fn secret(self, secret: impl Into<String>) -> Self {
         self.set(|it| it.secret = Some(Secret(secret.into())))
+    }
+
+    /// Encrypts every TCP connection with TLS 1.3 (`ALLHANDS_ENCRYPT`). It needs a
+    /// [`secret`](Self::secret), and no certificates. All ranks must choose the same.
+    pub fn encrypt(self, on: bool) -> Self {
+        self.set(|it| it.encrypt = Some(on))
+    }
+
+    /// Encrypts with mutual TLS, from the paths of three PEM files: this rank's certificate and any
+    /// intermediate ones, its private key, and the authorities whose certificates are let in
+    /// (`ALLHANDS_TLS_CERT`, `ALLHANDS_TLS_KEY` and `ALLHANDS_TLS_CA`). All ranks must have some.
+    pub fn tls(
+        self,
+        cert: impl Into<PathBuf>,
+        key: impl Into<PathBuf>,
+        ca: impl Into<PathBuf>,
+    ) -> Self {
+        self.set(|it| it.tls = TlsFiles::new(cert, key, ca))
     }
 
     /// Gives float reductions the bits of a loop over the ranks in order, whatever the length or

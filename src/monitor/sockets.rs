@@ -2,7 +2,7 @@
 
 use super::{Monitor, notes::Message, overlay::DialFailure};
 use crate::runtime::{DialError, Incoming, frame};
-use allhands_transports::tcp;
+use allhands_transports::{Connection, ReadHalf, WriteHalf, tcp};
 use std::{
     io,
     net::SocketAddr,
@@ -11,10 +11,6 @@ use std::{
 };
 use tokio::{
     io::{AsyncReadExt, BufReader},
-    net::{
-        TcpStream,
-        tcp::{OwnedReadHalf, OwnedWriteHalf},
-    },
     task::AbortHandle,
 };
 
@@ -25,7 +21,7 @@ const BACKLOG: usize = 16 << 20;
 pub(super) struct Peer {
     outlet: Option<Outlet>,
     /// The way back on the link that the peer dialled last.
-    inlet: Option<(SocketAddr, OwnedWriteHalf)>,
+    inlet: Option<(SocketAddr, WriteHalf)>,
     /// The links that it dialled and that are known to have been reset.
     broken: Vec<SocketAddr>,
     /// The address that worked last, and whether it has failed since.
@@ -36,7 +32,7 @@ pub(super) struct Peer {
 
 /// Dropping this resets the connection.
 struct Outlet {
-    socket: Option<OwnedWriteHalf>,
+    socket: Option<WriteHalf>,
     unsent: Vec<u8>,
     reader: AbortHandle,
 }
@@ -44,7 +40,7 @@ struct Outlet {
 impl Drop for Outlet {
     fn drop(&mut self) {
         if let Some(socket) = self.socket.take() {
-            tcp::reset_on_close(socket.as_ref());
+            tcp::reset_on_close(socket.socket().as_ref());
             socket.forget();
         }
         self.reader.abort();
@@ -59,10 +55,10 @@ impl Peer {
     }
 
     pub fn send_back(&mut self, message: &Message) {
-        let (Some((far, socket)), Ok(frame)) = (&self.inlet, frame::encode(message)) else {
+        let (Some((far, socket)), Ok(frame)) = (&mut self.inlet, frame::encode(message)) else {
             return;
         };
-        match tcp::send_now(socket.as_ref(), &frame) {
+        match socket.send_now(&frame) {
             Ok(sent) if sent == frame.len() => return,
             // This has taken the socket's error, and its reader will see what looks like an orderly end.
             Err(error) if error.kind() != io::ErrorKind::BrokenPipe => self.broken.push(*far),
@@ -78,7 +74,7 @@ impl Peer {
         };
         if time && !unsent.is_empty() {
             // The reader finds out why a socket is broken.
-            unsent.drain(..tcp::send_now(socket.as_ref(), unsent).unwrap_or(unsent.len()));
+            unsent.drain(..socket.send_now(unsent).unwrap_or(unsent.len()));
         }
         // The peer then finds this rank unheard, and asks for a new link.
         if unsent.len() > BACKLOG {
@@ -100,7 +96,7 @@ impl Monitor {
     pub(super) async fn accept(self: Arc<Self>, mut incoming: Incoming) {
         loop {
             let (peer, stream) = incoming.next().await;
-            if let Ok(far) = stream.peer_addr()
+            if let Ok(far) = stream.socket().peer_addr()
                 && peer < self.roster.members.len()
                 && peer != self.rank
             {
@@ -115,7 +111,7 @@ impl Monitor {
         }
     }
 
-    async fn listen(self: Arc<Self>, peer: usize, far: SocketAddr, mut reader: OwnedReadHalf) {
+    async fn listen(self: Arc<Self>, peer: usize, far: SocketAddr, mut reader: ReadHalf) {
         // NAT keeps the dialler's port if it can. A proxy has another, and ends links by itself.
         let is_direct = reader.read_u16_le().await.is_ok_and(|port| port == far.port());
         let in_order = self.read(peer, reader, true).await && is_direct;
@@ -128,7 +124,7 @@ impl Monitor {
     }
 
     /// Feeds the machine until the link ends. Returns whether it did so in order, after a heartbeat.
-    async fn read(self: &Arc<Self>, peer: usize, reader: OwnedReadHalf, inbound: bool) -> bool {
+    async fn read(self: &Arc<Self>, peer: usize, reader: ReadHalf, inbound: bool) -> bool {
         let (mut reader, mut has_beaten) = (BufReader::with_capacity(2048, reader), false);
         loop {
             match frame::read::<Message>(&mut reader).await {
@@ -187,7 +183,7 @@ impl Monitor {
             it.patient &= limit.is_some();
             match dialled {
                 Ok(stream) => {
-                    it.known = stream.peer_addr().ok().map(|address| (address, false));
+                    it.known = stream.socket().peer_addr().ok().map(|address| (address, false));
                     it.outlet = Some(self.outlet(peer, stream));
                     state.machine.stir().linked(peer);
                 }
@@ -203,8 +199,8 @@ impl Monitor {
     }
 
     /// Only a closed service's last words, or an urgent verdict, come back on it.
-    fn outlet(self: &Arc<Self>, peer: usize, stream: TcpStream) -> Outlet {
-        let port = stream.local_addr().map_or(0, |address| address.port());
+    fn outlet(self: &Arc<Self>, peer: usize, stream: Connection) -> Outlet {
+        let port = stream.socket().local_addr().map_or(0, |address| address.port());
         let ((reader, socket), monitor) = (stream.into_split(), self.clone());
         let reader = self.spawn(async move {
             monitor.read(peer, reader, false).await;

@@ -5,7 +5,6 @@
 use std::io;
 use std::sync::Arc;
 
-use allhands_transports::tcp::readable_only_with;
 use bytemuck::{Pod, cast_slice_mut};
 use tokio::io::{AsyncRead, AsyncReadExt};
 
@@ -80,14 +79,14 @@ impl Source for Socket {
         let ahead = self.buffer().len().min(rest.len());
         self.read_exact(rest.split_off_mut(..ahead).unwrap_or_default()).await?;
         let socket = self.get_mut();
-        readable_only_with(socket, BATCH);
+        socket.readable_only_with(BATCH);
         while rest.len() > BATCH {
             match socket.read(rest).await? {
                 0 => return Err(io::ErrorKind::UnexpectedEof.into()),
                 count => rest = &mut rest[count..],
             }
         }
-        readable_only_with(socket, 1);
+        socket.readable_only_with(1);
         Ok(rest)
     }
 }
@@ -105,7 +104,7 @@ pub(super) async fn read<T: Pod>(stream: &mut impl Source, array: &mut [T]) -> i
 mod tests {
     use std::io::Write;
 
-    use tokio::io::{AsyncBufReadExt, BufReader};
+    use tokio::io::AsyncBufReadExt;
     use tokio::net::TcpStream;
 
     use super::*;
@@ -114,7 +113,7 @@ mod tests {
     async fn receive(bursts: Vec<usize>, length: usize) -> io::Result<()> {
         let sent: Vec<u8> = (0..bursts.iter().sum()).map(|at: usize| (at % 251) as u8).collect();
         let listener = std::net::TcpListener::bind("127.0.0.1:0")?;
-        let mut stream = BufReader::new(TcpStream::connect(listener.local_addr()?).await?);
+        let mut stream = Socket::new(TcpStream::connect(listener.local_addr()?).await?.into());
         let (mut socket, bytes) = (listener.accept()?.0, sent.clone());
         let sender = std::thread::spawn(move || {
             let mut rest = &bytes[..];

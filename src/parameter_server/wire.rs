@@ -6,10 +6,10 @@
 use std::io::{self, IoSlice};
 use std::time::Duration;
 
+use allhands_transports::Connection;
 use bytemuck::cast_slice;
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader};
-use tokio::net::TcpStream;
 
 use super::arrays::{self, Source};
 use super::checkpoint::manifest::SavedTable;
@@ -27,7 +27,7 @@ pub(super) const GUEST: usize = u32::MAX as usize;
 /// The most ids in one reply.
 pub(super) const MAX_PAGE: usize = 1 << 20;
 
-pub(super) type Socket = BufReader<TcpStream>;
+pub(super) type Socket = BufReader<Connection>;
 
 #[derive(Clone, Copy)]
 pub(super) enum Purpose {
@@ -270,6 +270,8 @@ pub(super) enum Reply {
         /// After this much, either end counts as frozen.
         silence: Duration,
         whereabouts: String,
+        /// The key of its [`Record`].
+        key: String,
     },
     Status(Status),
     Inheritance {

@@ -11,7 +11,7 @@ use crate::{
     runtime::{DialError, Service},
     types::settings::{FOREVER, MOST_STREAMS},
 };
-use allhands_transports::{Link, Waker, shared, tcp};
+use allhands_transports::{Connection, Link, Waker, shared, tcp};
 use parking_lot::Mutex;
 use std::{
     collections::BTreeMap,
@@ -22,12 +22,7 @@ use std::{
     },
     time::{Duration, Instant},
 };
-use tokio::{
-    io::AsyncReadExt,
-    net::{TcpStream, UnixStream},
-    sync::Semaphore,
-    time::sleep,
-};
+use tokio::{io::AsyncReadExt, net::UnixStream, sync::Semaphore, time::sleep};
 
 /// Dials in progress at once. More would only fill the listeners' queues.
 const DIALS: usize = 64;
@@ -259,7 +254,10 @@ impl Linker {
             _ => Failure::Unreachable,
         })?;
         let link = stream.read_u8().await.and_then(|_| tcp::Stream::new(stream));
-        link.map(Link::Tcp).map_err(|error| self.classify(error))
+        link.map(Link::Tcp).map_err(|error| match error.kind() {
+            io::ErrorKind::InvalidData => Failure::Fatal(Fault::link(peer, &error)),
+            _ => self.classify(error),
+        })
     }
 
     /// Takes the links that peers dial, from now on. The future belongs on the background thread.
@@ -294,10 +292,10 @@ impl Linker {
         admits
     }
 
-    fn accept_socket(&self, key: Key, stream: TcpStream) {
+    fn accept_socket(&self, key: Key, mut stream: Connection) {
         // A dialler that has given up has closed its end already, and sends nothing before a receipt.
         if !tcp::is_readable(&stream) && self.admits(key) {
-            let link = tcp::send_now(&stream, &[0]).and_then(|_| tcp::Stream::new(stream));
+            let link = stream.send_now(&[0]).and_then(|_| tcp::Stream::new(stream));
             self.finish(key, link.ok().map(Link::Tcp));
         }
     }

@@ -1,7 +1,7 @@
 //! The data path: one rank's links, and the steps that algorithms are written in.
 //!
 //! The caller's own thread does all the I/O. Once its buffers have grown, a call takes no lock, sets
-//! no timer and allocates nothing.
+//! no timer and allocates nothing, except for the records of an encrypted link.
 
 mod drive;
 mod lane;
@@ -87,11 +87,14 @@ impl Fault {
     #[cold]
     pub fn link(peer: usize, error: &std::io::Error) -> Self {
         match error.kind() {
-            std::io::ErrorKind::InvalidData => Self::proof(
-                ErrorKind::Corrupt,
-                vec![peer],
-                "wrote nonsense into shared memory".into(),
-            ),
+            // Only TLS has more to say.
+            std::io::ErrorKind::InvalidData => {
+                let reason = match error.get_ref() {
+                    Some(cause) => format!("was not heard intact: {cause}"),
+                    None => "wrote nonsense into shared memory".into(),
+                };
+                Self::proof(ErrorKind::Corrupt, vec![peer], reason)
+            }
             _ => Evidence::Lost(peer).into(),
         }
     }

@@ -2,21 +2,23 @@
 
 use super::{
     Endpoint, ServiceId,
-    handshake::{Challenge, Hello, Proof, Wish},
+    handshake::{Challenge, Hello, Proof, Refusal, Wish},
+    tls,
 };
-use allhands_transports::{fork, host, tcp};
+use allhands_transports::{Connection, fork, host, tcp};
 use bytemuck::{Zeroable, bytes_of, bytes_of_mut};
 use parking_lot::Mutex;
 use std::{
     collections::{HashMap, VecDeque},
     io,
+    net::SocketAddr,
     os::fd::AsFd,
     sync::Arc,
     time::{Duration, Instant},
 };
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
-    net::{TcpListener, TcpStream, UnixListener},
+    net::{TcpListener, UnixListener, UnixStream},
     sync::mpsc,
     task::AbortHandle,
     time::{sleep, timeout},
@@ -37,6 +39,24 @@ const CLOSED: usize = 1024;
 /// The pause after a failed accept, and how many of them show that descriptors will not come free.
 const RETRY: (Duration, u32) = (Duration::from_millis(10), 50);
 
+/// A connection of either kind.
+pub(crate) trait Accepted {
+    /// Writes what fits at once.
+    fn say(&mut self, words: &[u8]);
+}
+
+impl Accepted for Connection {
+    fn say(&mut self, words: &[u8]) {
+        let _ = self.send_now(words);
+    }
+}
+
+impl Accepted for UnixStream {
+    fn say(&mut self, words: &[u8]) {
+        let _ = tcp::send_now(self, words);
+    }
+}
+
 /// The services behind one listener. A connection comes with the rank that it says it is from.
 pub(crate) struct Acceptor<S>(Arc<Mutex<Services<S>>>);
 
@@ -55,7 +75,7 @@ impl<S> Default for Acceptor<S> {
     }
 }
 
-impl<S: AsFd> Services<S> {
+impl<S: Accepted> Services<S> {
     fn close(&mut self, id: ServiceId, last_words: Vec<u8>) {
         if self.open.remove(&id).is_some() {
             self.closed.push_front((id, last_words));
@@ -64,13 +84,13 @@ impl<S: AsFd> Services<S> {
     }
 
     /// Returns false if the service is not known to have closed.
-    fn turn_away(&self, id: ServiceId, stream: &S) -> bool {
+    fn turn_away(&self, id: ServiceId, stream: &mut S) -> bool {
         let closed = self.closed.iter().find(|(closed, _)| *closed == id);
-        closed.map(|(_, last_words)| tcp::send_now(stream, last_words)).is_some()
+        closed.map(|(_, last_words)| stream.say(last_words)).is_some()
     }
 }
 
-impl<S: AsFd> Acceptor<S> {
+impl<S: Accepted> Acceptor<S> {
     /// Starts taking the connections for `id`, with any that came early.
     pub fn open(&self, id: ServiceId) -> Incoming<S> {
         let (sender, queue) = mpsc::unbounded_channel();
@@ -87,25 +107,25 @@ impl<S: AsFd> Acceptor<S> {
         self.0.lock().close(id, last_words);
     }
 
-    fn deliver(&self, id: ServiceId, from: usize, stream: S) {
+    fn deliver(&self, id: ServiceId, from: usize, mut stream: S) {
         let mut services = self.0.lock();
         services.early.retain(|(since, ..)| since.elapsed() < EARLY);
         if let Some(open) = services.open.get(&id) {
             let _ = open.send((from, stream));
-        } else if !services.turn_away(id, &stream) && id.service.may_come_early() {
+        } else if !services.turn_away(id, &mut stream) && id.service.may_come_early() {
             services.early.push((Instant::now(), id, (from, stream)));
         }
     }
 }
 
 /// An open service, which closes when this is dropped.
-pub(crate) struct Incoming<S: AsFd = TcpStream> {
+pub(crate) struct Incoming<S: Accepted = Connection> {
     services: Arc<Mutex<Services<S>>>,
     id: ServiceId,
     queue: mpsc::UnboundedReceiver<(usize, S)>,
 }
 
-impl<S: AsFd> Incoming<S> {
+impl<S: Accepted> Incoming<S> {
     /// The next connection, with the rank that dialled it. Cancel safe.
     pub async fn next(&mut self) -> (usize, S) {
         match self.queue.recv().await {
@@ -115,12 +135,12 @@ impl<S: AsFd> Incoming<S> {
     }
 }
 
-impl<S: AsFd> Drop for Incoming<S> {
+impl<S: Accepted> Drop for Incoming<S> {
     fn drop(&mut self) {
         let mut services = self.services.lock();
         services.close(self.id, Vec::new());
-        while let Ok((_, stream)) = self.queue.try_recv() {
-            services.turn_away(self.id, &stream);
+        while let Ok((_, mut stream)) = self.queue.try_recv() {
+            services.turn_away(self.id, &mut stream);
         }
     }
 }
@@ -130,8 +150,8 @@ impl Endpoint {
         let (mut strangers, unproven) = (Queue::default(), Arc::new(Mutex::new(Queue::default())));
         let mut failures = 0;
         loop {
-            let mut stream = match listener.accept().await {
-                Ok((stream, _)) => stream,
+            let (mut stream, far) = match listener.accept().await {
+                Ok((stream, far)) => (Connection::from(stream), far),
                 Err(error) => {
                     strangers.trim(strangers.0.len() / 2);
                     self.recover(&listener, &error, &mut failures).await;
@@ -142,10 +162,10 @@ impl Endpoint {
             fork::keep_from_children(&stream);
             let (endpoint, unproven) = (self.clone(), unproven.clone());
             strangers.spawn(STRANGERS, async move {
-                let (hello, challenge) = endpoint.challenge(&mut stream).await?;
-                unproven
-                    .lock()
-                    .spawn(UNPROVEN, async move { endpoint.admit(stream, hello, challenge).await });
+                let (hello, challenge) = endpoint.challenge(&mut stream, far).await?;
+                unproven.lock().spawn(UNPROVEN, async move {
+                    endpoint.admit(stream, far, hello, challenge).await
+                });
                 Ok(())
             });
             if strangers.0.len() >= STRANGERS / 2 {
@@ -192,32 +212,67 @@ impl Endpoint {
         }
     }
 
-    async fn challenge(&self, stream: &mut TcpStream) -> io::Result<(Hello, Challenge)> {
+    async fn challenge(
+        &self,
+        stream: &mut Connection,
+        far: SocketAddr,
+    ) -> io::Result<(Hello, Challenge)> {
         let mut hello = Hello::zeroed();
         stream.read_exact(bytes_of_mut(&mut hello)).await?;
-        let nonce = super::random().map_err(io::Error::other)?;
-        let (challenge, welcome) = hello.answer(&self.key, self.contact().id, nonce);
-        if hello.is_ours() {
-            stream.write_all(bytes_of(&challenge)).await?;
+        if !hello.is_ours() {
+            return Err(io::ErrorKind::InvalidData.into());
         }
-        (hello.is_ours() && welcome)
-            .then_some((hello, challenge))
-            .ok_or(io::ErrorKind::InvalidData.into())
+        let nonce = super::random().map_err(io::Error::other)?;
+        let (challenge, verdict) = hello.answer(&self.key, self.contact().id, nonce);
+        stream.write_all(bytes_of(&challenge)).await?;
+        verdict.map(|()| (hello, challenge)).map_err(|refusal| self.refuse(far, refusal))
     }
 
     async fn admit(
         &self,
-        mut stream: TcpStream,
+        mut stream: Connection,
+        far: SocketAddr,
         hello: Hello,
         challenge: Challenge,
     ) -> io::Result<()> {
         let mut proof = Proof::zeroed();
         stream.read_exact(bytes_of_mut(&mut proof)).await?;
-        let (id, from) =
-            hello.admit(&self.key, &challenge, &proof).ok_or(io::ErrorKind::PermissionDenied)?;
-        stream.set_nodelay(true)?;
+        let mut wish = match hello.admit(&self.key, &challenge, &proof, None) {
+            Err(refusal) => return Err(self.refuse(far, refusal)),
+            Ok(wish) => wish,
+        };
+        stream.socket().set_nodelay(true)?;
+        if let Some(tls) = &self.tls {
+            let encrypted = async {
+                let binding = stream.encrypt(tls.listener()?).await?;
+                let tag = hello.vouch(&self.key, &challenge, &binding);
+                stream.write_all(&tag).await?;
+                stream.read_exact(bytes_of_mut(&mut proof)).await.map(|_| binding)
+            };
+            let binding = Box::pin(encrypted).await.inspect_err(|error| {
+                tls::refusal(error).into_iter().for_each(|cause| self.note(far, &cause));
+            })?;
+            let admitted = hello.admit(&self.key, &challenge, &proof, Some(&binding));
+            wish = admitted.map_err(|refusal| self.refuse(far, refusal))?;
+        }
+        let (id, from) = wish.open().ok_or(io::ErrorKind::InvalidData)?;
         self.tcp.deliver(id, from, stream);
         Ok(())
+    }
+
+    fn refuse(&self, far: SocketAddr, refusal: Refusal) -> io::Error {
+        if refusal != Refusal::SomeoneElse {
+            self.note(far, &refusal.to_string());
+        }
+        io::ErrorKind::PermissionDenied.into()
+    }
+
+    fn note(&self, far: SocketAddr, cause: &str) {
+        let text = format!("a process at {} was turned away: {cause}", far.ip().to_canonical());
+        // Only the first is logged, so that strangers cannot fill a disk.
+        if self.turned_away.lock().replace(text.clone()).is_none() {
+            tracing::warn!("{text}");
+        }
     }
 }
 

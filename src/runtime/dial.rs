@@ -2,10 +2,11 @@
 
 use super::{
     Contact, Endpoint, ServiceId,
-    handshake::{Challenge, Hello, Proof, Refusal, VERSION, Wish},
+    handshake::{Challenge, Hello, Refusal, Tag, Wish},
+    tls,
 };
 use crate::rendezvous::Backoff;
-use allhands_transports::{host, shared, tcp};
+use allhands_transports::{Connection, host, shared, tcp};
 use bytemuck::{Zeroable, bytes_of, bytes_of_mut};
 use futures_util::{StreamExt, stream::FuturesUnordered};
 use std::{
@@ -15,8 +16,8 @@ use std::{
 };
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
-    net::{TcpStream, UnixStream, lookup_host},
-    time::{sleep, timeout_at},
+    net::{UnixStream, lookup_host},
+    time::{error::Elapsed, sleep, timeout_at},
 };
 
 /// One attempt ends after this, so that an address which swallows packets is tried afresh.
@@ -27,7 +28,8 @@ pub(crate) enum DialError {
     /// Every address refuses, or is now someone else's. A firewall can make it look so.
     #[error("{0}")]
     Gone(String),
-    /// The runtime is there, and has another secret or protocol version.
+    /// The runtime is there, and its secret, version, encryption or certificate does not fit ours.
+    /// So it also seems when the handshake has been tampered with.
     #[error("{0}")]
     Incompatible(String),
     /// This process has no descriptor left.
@@ -48,6 +50,9 @@ pub(crate) enum DialError {
 impl From<io::Error> for DialError {
     fn from(error: io::Error) -> Self {
         use io::ErrorKind::{BrokenPipe, ConnectionRefused, ConnectionReset, UnexpectedEof};
+        if let Some(cause) = tls::refusal(&error) {
+            return Self::Incompatible(cause);
+        }
         match (host::descriptor_limit(&error), error.kind()) {
             (Some(limit), _) => Self::Exhausted(limit),
             (_, ConnectionRefused) => Self::Gone(error.to_string()),
@@ -55,6 +60,22 @@ impl From<io::Error> for DialError {
             _ => Self::Unreachable(error.to_string()),
         }
     }
+}
+
+impl From<Refusal> for DialError {
+    fn from(refusal: Refusal) -> Self {
+        match refusal {
+            Refusal::SomeoneElse => Self::Gone(refusal.to_string()),
+            _ => Self::Incompatible(refusal.to_string()),
+        }
+    }
+}
+
+/// A connection whose listener has proved the secret.
+struct Greeted {
+    stream: Connection,
+    hello: Hello,
+    challenge: Challenge,
 }
 
 impl Endpoint {
@@ -66,7 +87,7 @@ impl Endpoint {
         id: ServiceId,
         from: usize,
         deadline: Instant,
-    ) -> Result<TcpStream, DialError> {
+    ) -> Result<Connection, DialError> {
         let mut backoff = Backoff::new(Duration::from_millis(10), Duration::from_secs(1));
         loop {
             let pause = backoff.next_pause();
@@ -87,7 +108,7 @@ impl Endpoint {
         id: ServiceId,
         from: usize,
         deadline: Instant,
-    ) -> Result<TcpStream, DialError> {
+    ) -> Result<Connection, DialError> {
         let (wish, end) = (Wish::new(id, from), deadline.min(Instant::now() + ATTEMPT));
         let mut others = contact.addresses.clone();
         if let Some(shortcut) = contact.shortcut_from(self.contact()) {
@@ -129,18 +150,19 @@ impl Endpoint {
         contact: &Contact,
         wish: Wish,
         end: Instant,
-    ) -> Result<TcpStream, DialError> {
+    ) -> Result<Connection, DialError> {
         let attempt = |target: String| async move {
-            let greeted = self.greet_name(&target, contact, wish, end).await;
+            let greeted = self.greet_name(&target, contact, end).await;
             (target, greeted)
         };
         let mut attempts: FuturesUnordered<_> = targets.into_iter().map(attempt).collect();
         let (mut causes, mut dropped, mut mute, mut unanswered) = (Vec::new(), false, false, false);
         while let Some((target, outcome)) = attempts.next().await {
             match outcome {
-                Ok((mut stream, proof)) => {
-                    stream.write_all(bytes_of(&proof)).await?;
-                    return Ok(stream);
+                Ok(greeted) => {
+                    drop(attempts);
+                    let asked = timeout_at(end.into(), Box::pin(self.ask(greeted, wish))).await;
+                    return asked.map_err(no_answer)?;
                 }
                 Err(error @ (DialError::Incompatible(_) | DialError::Exhausted(_))) => {
                     return Err(error);
@@ -166,10 +188,9 @@ impl Endpoint {
         &self,
         target: &str,
         contact: &Contact,
-        wish: Wish,
         end: Instant,
-    ) -> Result<(TcpStream, Proof), DialError> {
-        let greet = |address| Box::pin(self.greet(address, contact, wish, end));
+    ) -> Result<Greeted, DialError> {
+        let greet = |address| Box::pin(self.greet(address, contact, end));
         let attempts: Vec<_> = before(end, lookup_host(target)).await?.map(greet).collect();
         if attempts.is_empty() {
             return Err(DialError::Unreachable("the name has no address".into()));
@@ -181,28 +202,40 @@ impl Endpoint {
         &self,
         address: SocketAddr,
         contact: &Contact,
-        wish: Wish,
         end: Instant,
-    ) -> Result<(TcpStream, Proof), DialError> {
+    ) -> Result<Greeted, DialError> {
         let nonce = super::random().map_err(|error| DialError::Unreachable(error.to_string()))?;
-        let (hello, mut challenge) = (Hello::new(contact.id, nonce), Challenge::zeroed());
-        let mut stream = before(end, tcp::connect(address, self.keepalive)).await?;
+        let (hello, mut challenge) =
+            (Hello::new(&self.key, contact.id, nonce), Challenge::zeroed());
+        let mut stream =
+            Connection::from(before(end, tcp::connect(address, self.keepalive)).await?);
         stream.write_all(bytes_of(&hello)).await?;
         let answer = timeout_at(end.into(), stream.read_exact(bytes_of_mut(&mut challenge))).await;
-        answer.map_err(|_| DialError::Mute("connected, but got no answer".into()))??;
-        match hello.prove(&self.key, &challenge, wish) {
-            Ok(proof) => Ok((stream, proof)),
-            Err(Refusal::SomeoneElse) => {
-                Err(DialError::Gone("another program has the port".into()))
-            }
-            Err(Refusal::Secret) => {
-                Err(DialError::Incompatible("its ALLHANDS_SECRET differs from ours".into()))
-            }
-            Err(Refusal::Version(theirs)) => Err(DialError::Incompatible(format!(
-                "it speaks protocol version {theirs} and we speak {VERSION}; run one release of allhands on all ranks"
-            ))),
-        }
+        answer.map_err(no_answer)??;
+        hello.check(&self.key, &challenge)?;
+        Ok(Greeted { stream, hello, challenge })
     }
+
+    /// Proves the secret, and asks for a service.
+    async fn ask(&self, greeted: Greeted, wish: Wish) -> Result<Connection, DialError> {
+        let Greeted { mut stream, hello, challenge } = greeted;
+        let mut binding = None;
+        if let Some(tls) = &self.tls {
+            let proof = hello.prove(&self.key, &challenge, Wish::zeroed(), None);
+            stream.write_all(bytes_of(&proof)).await?;
+            let (session, mut tag) = (stream.encrypt(tls.dialler()?).await?, Tag::default());
+            stream.read_exact(&mut tag).await?;
+            hello.check_session(&self.key, &challenge, &session, &tag)?;
+            binding = Some(session);
+        }
+        let proof = hello.prove(&self.key, &challenge, wish, binding.as_ref());
+        stream.write_all(bytes_of(&proof)).await?;
+        Ok(stream)
+    }
+}
+
+fn no_answer(_: Elapsed) -> DialError {
+    DialError::Mute("connected, but got no answer".into())
 }
 
 async fn before<T>(

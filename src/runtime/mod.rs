@@ -1,4 +1,4 @@
-//! Authenticated connections between processes, on a background thread of their own.
+//! Authenticated connections between processes, plain or encrypted, on a background thread of their own.
 
 mod acceptor;
 mod addresses;
@@ -7,6 +7,8 @@ pub(crate) mod frame;
 pub(crate) mod handshake;
 pub(crate) mod roster;
 mod thread;
+#[cfg_attr(not(feature = "tls"), path = "tls/absent.rs")]
+mod tls;
 
 pub(crate) use acceptor::Incoming;
 pub(crate) use addresses::Contact;

@@ -1,12 +1,13 @@
 //! The background thread.
 
-use super::{Contact, acceptor::Acceptor, addresses, handshake::Key};
+use super::{Contact, acceptor::Acceptor, addresses, handshake::Key, tls::Tls};
 use crate::{Error, ErrorKind, Result, types::settings::Settings};
-use allhands_transports::{host, shared};
+use allhands_transports::{Connection, host, shared};
 use futures_channel::oneshot;
+use parking_lot::Mutex;
 use std::{io, sync::Arc, time::Duration};
 use tokio::{
-    net::{TcpListener, TcpStream, UnixStream},
+    net::{TcpListener, UnixStream},
     runtime::{Builder, Handle},
     sync::watch,
 };
@@ -16,10 +17,13 @@ pub(crate) struct Endpoint {
     contact: Contact,
     runtime: Handle,
     /// For connections from anywhere.
-    pub tcp: Acceptor<TcpStream>,
+    pub tcp: Acceptor<Connection>,
     /// For those from this user's processes on this host, which can pass shared memory.
     pub local: Acceptor<UnixStream>,
     pub(super) key: Key,
+    pub(super) tls: Option<Tls>,
+    /// The last dialler whose settings kept it out, and how.
+    pub(super) turned_away: Mutex<Option<String>>,
     pub(super) keepalive: Duration,
     /// Why no connection can be accepted. It is sent again and again while that lasts.
     pub(super) exhausted: watch::Sender<String>,
@@ -32,6 +36,12 @@ impl Endpoint {
 
     pub fn runtime(&self) -> &Handle {
         &self.runtime
+    }
+
+    /// Says who was last refused for its settings. That may have been a stranger, so it can explain a
+    /// failure but must not cause one.
+    pub fn turned_away(&self) -> Option<String> {
+        self.turned_away.lock().clone()
     }
 
     /// Runs `work` on the background thread. Any executor can await the result, and dropping the
@@ -75,14 +85,15 @@ pub(crate) struct Runtime {
 impl Runtime {
     /// Starts a runtime, which can dial in any case, and be dialled if it `listens`.
     pub fn start(settings: &Settings, listens: bool) -> Result<Self> {
-        let id = super::random()?;
+        let (id, tls) = (super::random()?, Tls::new(settings, listens)?);
+        let key = Key::new(settings.secret(), settings.protection()?);
         let (listeners, mut contact) = match listens {
             true => addresses::listen(id, settings)?,
             false => (Vec::new(), Contact::unreachable(id)),
         };
         let ((stop, stopping), (done, stopped)) = (oneshot::channel(), oneshot::channel::<()>());
         let (ready, started) = std::sync::mpsc::channel();
-        let (key, keepalive) = (Key::new(settings.secret()), settings.keepalive());
+        let keepalive = settings.keepalive();
         // The executor is made and dropped on its own thread, since the caller may be inside another.
         host::spawn_quiet("allhands-runtime", move || {
             let start = || {
@@ -98,6 +109,8 @@ impl Runtime {
                     tcp: Acceptor::default(),
                     local: Acceptor::default(),
                     key,
+                    tls,
+                    turned_away: Mutex::default(),
                     keepalive,
                     exhausted: watch::Sender::default(),
                 });

@@ -1,7 +1,13 @@
 //! The `ALLHANDS_*` variables, and what they parse to.
 
 use crate::{Compression, Error, ErrorKind, Result, types::Tuning};
-use std::{env, fmt, ops::RangeInclusive, path::PathBuf, str::FromStr, time::Duration};
+use std::{
+    env, fmt,
+    ops::RangeInclusive,
+    path::{Path, PathBuf},
+    str::FromStr,
+    time::Duration,
+};
 
 /// Longer timeouts count as this one, which no clock overflows on.
 pub(crate) const FOREVER: Duration = Duration::from_secs(100 * 365 * 24 * 3600);
@@ -52,6 +58,45 @@ impl fmt::Debug for Secret {
     }
 }
 
+/// The PEM files of a site that has its own authority.
+#[derive(Clone, Default)]
+pub(crate) struct TlsFiles {
+    cert: Option<PathBuf>,
+    key: Option<PathBuf>,
+    ca: Option<PathBuf>,
+}
+
+impl TlsFiles {
+    pub fn new(cert: impl Into<PathBuf>, key: impl Into<PathBuf>, ca: impl Into<PathBuf>) -> Self {
+        Self { cert: Some(cert.into()), key: Some(key.into()), ca: Some(ca.into()) }
+    }
+
+    pub fn named(&self) -> [(&'static str, Option<&Path>); 3] {
+        [
+            ("ALLHANDS_TLS_CERT", self.cert.as_deref()),
+            ("ALLHANDS_TLS_KEY", self.key.as_deref()),
+            ("ALLHANDS_TLS_CA", self.ca.as_deref()),
+        ]
+    }
+}
+
+/// Shows only which are set, since a key may have been put where its path belongs.
+impl fmt::Debug for TlsFiles {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.debug_set().entries(self.named().iter().filter_map(|it| it.1.and(Some(it.0)))).finish()
+    }
+}
+
+/// What protects a runtime's TCP connections. Both ends must have the same.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Protection {
+    Plain,
+    /// TLS with throwaway keys, for which the secret vouches.
+    Ephemeral,
+    /// Mutual TLS with a site's certificates.
+    Certified,
+}
+
 #[derive(Debug, Clone)]
 pub(crate) struct Settings {
     pub job: String,
@@ -63,6 +108,9 @@ pub(crate) struct Settings {
     pub timeout: Duration,
     pub liveness_timeout: Duration,
     pub secret: Option<Secret>,
+    /// `None` leaves it to whether there are certificates.
+    pub encrypt: Option<bool>,
+    pub tls: TlsFiles,
     pub reproducible: bool,
     pub compression: Compression,
     pub check_labels: bool,
@@ -89,6 +137,8 @@ impl Default for Settings {
             timeout: Duration::from_secs(30 * 60),
             liveness_timeout: Duration::from_secs(30),
             secret: None,
+            encrypt: None,
+            tls: TlsFiles::default(),
             reproducible: false,
             compression: Compression::None,
             check_labels: false,
@@ -131,6 +181,12 @@ impl Settings {
             timeout: time("ALLHANDS_TIMEOUT", usual.timeout)?,
             liveness_timeout: time("ALLHANDS_LIVENESS_TIMEOUT", usual.liveness_timeout)?,
             secret: variable("ALLHANDS_SECRET").map(Secret),
+            encrypt: parsed(variable, "ALLHANDS_ENCRYPT", on_or_off)?,
+            tls: TlsFiles {
+                cert: text("ALLHANDS_TLS_CERT").map(PathBuf::from),
+                key: text("ALLHANDS_TLS_KEY").map(PathBuf::from),
+                ca: text("ALLHANDS_TLS_CA").map(PathBuf::from),
+            },
             reproducible: switch(variable, "ALLHANDS_REPRODUCIBLE")?,
             compression: parsed(variable, "ALLHANDS_COMPRESSION", compression)?.unwrap_or_default(),
             check_labels: switch(variable, "ALLHANDS_CHECK_LABELS")?,
@@ -152,18 +208,48 @@ impl Settings {
     pub fn secret(&self) -> Option<&str> {
         self.secret.as_ref().map(|secret| secret.0.as_str())
     }
+
+    /// The job's name, if ranks must check that the store has led them to their own. Whoever overhears
+    /// its token can write to it, and another job may have the same secret or authority.
+    pub fn guarded_job(&self) -> Option<&str> {
+        self.protection().is_ok_and(|it| it != Protection::Plain).then_some(&self.job)
+    }
+
+    /// Fails if the settings ask for encryption by halves.
+    pub fn protection(&self) -> Result<Protection> {
+        let file = |is_set| self.tls.named().into_iter().find(|it| it.1.is_some() == is_set);
+        let has_secret = self.secret().is_some_and(|secret| !secret.trim().is_empty());
+        let problem = match (self.encrypt, file(true), file(false)) {
+            (None | Some(false), None, _) => return Ok(Protection::Plain),
+            (Some(true), None, _) if has_secret => return Ok(Protection::Ephemeral),
+            (Some(true), None, _) => "ALLHANDS_ENCRYPT needs the same ALLHANDS_SECRET on every \
+                rank, or else ALLHANDS_TLS_CERT; make a secret with `openssl rand -hex 32`"
+                .into(),
+            (Some(false), Some((set, _)), _) => {
+                format!("{set} asks for encryption, but ALLHANDS_ENCRYPT is off; drop one of them")
+            }
+            (_, Some((set, _)), Some((unset, _))) => format!("{set} needs {unset} too"),
+            (_, Some(_), None) => return Ok(Protection::Certified),
+        };
+        Err(Error::new(ErrorKind::Setting, problem))
+    }
 }
 
 /// Refuses a variable that is a slip of the hand away from one of ours. Others may be the user's.
 fn check_spelling(name: &str) -> Result<()> {
-    const KNOWN: &str = "ADVERTISE CHECK_LABELS COMPRESSION CONNECT_TIMEOUT INTERFACE JOB JOIN \
+    const KNOWN: &str = "ADVERTISE CHECK_LABELS COMPRESSION CONNECT_TIMEOUT ENCRYPT INTERFACE JOB JOIN \
         LIVENESS_TIMEOUT MESH MIN_SIZE PORTS RANK RECORD REPLACES REPRODUCIBLE RESTARTS SECRET \
-        SIZE STORE STRAGGLERS STREAMS TIMEOUT TRANSPORT";
+        SIZE STORE STRAGGLERS STREAMS TIMEOUT TLS_CA TLS_CERT TLS_KEY TRANSPORT";
     let upper = name.to_ascii_uppercase();
     let Some(typed) = upper.strip_prefix("ALLHANDS_") else { return Ok(()) };
     // Kubernetes sets this for a Service named allhands. Its other variables resemble none of ours.
     if typed == "PORT" && variable(name).is_some_and(|value| value.contains("://")) {
         return Ok(());
+    }
+    // A job that went on past one of these would send its data in the clear.
+    if ["ENCRYPTED", "ENCRYPTION", "TLS", "SSL"].contains(&typed) {
+        let text = format!("{name} is not a setting: did you mean ALLHANDS_ENCRYPT?");
+        return Err(Error::new(ErrorKind::Setting, text));
     }
     let distances = KNOWN.split(' ').map(|known| (strsim::osa_distance(typed, known), known));
     match distances.filter(|&(slips, known)| slips <= known.len() / 5).min() {
@@ -195,12 +281,15 @@ fn parsed<T>(
 }
 
 pub(crate) fn switch(variable: Variables<'_>, name: &str) -> Result<bool> {
-    let parse = |text: &str| match text {
+    Ok(parsed(variable, name, on_or_off)?.unwrap_or(false))
+}
+
+fn on_or_off(text: &str) -> Result<bool, &'static str> {
+    match text {
         "1" | "true" | "yes" | "on" => Ok(true),
         "0" | "false" | "no" | "off" => Ok(false),
         _ => Err("1 or 0"),
-    };
-    Ok(parsed(variable, name, parse)?.unwrap_or(false))
+    }
 }
 
 fn duration(text: &str) -> Result<Duration, &'static str> {
@@ -247,6 +336,7 @@ mod tests {
             ("ALLHANDS_PORTS", "1-70000"),
             ("ALLHANDS_TRANSPORT", "rdma"),
             ("ALLHANDS_REPRODUCIBLE", "2"),
+            ("ALLHANDS_ENCRYPT", "aes"),
             ("ALLHANDS_COMPRESSION", "int4"),
             ("ALLHANDS_MIN_SIZE", "half"),
         ] {
@@ -259,6 +349,9 @@ mod tests {
     fn a_mistyped_name_is_refused_and_a_stranger_is_not() {
         for name in ["ALLHANDS_TIMOUT", "ALLHANDS_TIEMOUT", "allhands_timeout"] {
             assert!(check_spelling(name).unwrap_err().to_string().ends_with("ALLHANDS_TIMEOUT?"));
+        }
+        for name in ["ALLHANDS_ENCRPYT", "ALLHANDS_ENCRYPTION", "ALLHANDS_TLS"] {
+            assert!(check_spelling(name).unwrap_err().to_string().ends_with("ALLHANDS_ENCRYPT?"));
         }
         for name in ["ALLHANDS_LIVENESS_TIMEOUT", "ALLHANDS_JOIN", "ALLHANDS_HOME", "TIMOUT"] {
             assert!(check_spelling(name).is_ok(), "{name}");

@@ -7,7 +7,8 @@ use std::io;
 /// An ordered byte stream to one peer and back. No method blocks.
 ///
 /// Transfers take two slices, so that a header and its payload travel in one write. They return
-/// the bytes moved, which is zero when the link is full or empty.
+/// the bytes moved, which is zero when the link is full or empty. A send that has begun must be
+/// followed by sends of the rest, since an encrypted link may have taken more than it has moved.
 #[derive(Debug)]
 pub enum Link {
     /// A TCP connection.

@@ -42,6 +42,8 @@ pub struct Parker {
     blocking: bool,
     reactor: Handle,
     subscribed: Vec<(RawFd, Interest)>,
+    /// Whether one of those has taken bytes from its socket that are wanted. The kernel cannot tell.
+    has_read_ahead: bool,
     polled: Vec<PollFd<'static>>,
     /// A poll set that holds sockets only during a park, so that no packet wakes a reactor while
     /// the caller spins.
@@ -52,7 +54,8 @@ impl Parker {
     /// A `blocking` one parks the thread. Any other parks the task, which `reactor` wakes, so the
     /// caller's executor can be of any kind.
     pub fn new(blocking: bool, reactor: Handle) -> Self {
-        Self { blocking, reactor, subscribed: Vec::new(), polled: Vec::new(), parking: None }
+        let (subscribed, polled) = Default::default();
+        Self { blocking, reactor, subscribed, has_read_ahead: false, polled, parking: None }
     }
 
     /// Whether a park blocks the thread.
@@ -82,6 +85,7 @@ impl Parker {
             && interest != Interest::default()
         {
             self.subscribed.push((stream.socket().as_raw_fd(), interest));
+            self.has_read_ahead |= interest.read && stream.has_read_ahead();
         }
     }
 
@@ -89,6 +93,7 @@ impl Parker {
     pub fn poll(&mut self) -> io::Result<Readiness<'_>> {
         let outcome = self.ask(Some(&Timespec::default()));
         self.subscribed.clear();
+        self.has_read_ahead = false;
         outcome.map(|()| Readiness(&self.polled))
     }
 
@@ -119,7 +124,9 @@ impl Parker {
         let descriptors = wakers.iter().flatten().map(|waker| waker.as_fd().as_raw_fd());
         self.subscribed.extend(descriptors.map(|descriptor| (descriptor, readable)));
         let parked = Parked(self);
-        if parked.0.blocking {
+        if parked.0.has_read_ahead {
+            parked.0.ask(Some(&Timespec::default()))?;
+        } else if parked.0.blocking {
             parked.0.ask(limit.and_then(|limit| limit.try_into().ok()).as_ref())?;
         } else {
             parked.0.park_task(limit).await?;
@@ -168,7 +175,8 @@ struct Parked<'a>(&'a mut Parker);
 
 impl Drop for Parked<'_> {
     fn drop(&mut self) {
-        let Parker { subscribed, parking, .. } = &mut *self.0;
+        let Parker { subscribed, parking, has_read_ahead, .. } = &mut *self.0;
+        *has_read_ahead = false;
         for (descriptor, _) in subscribed.drain(..) {
             if let Some(parking) = parking {
                 let _ = parking.get_ref().registry().deregister(&mut SourceFd(&descriptor));

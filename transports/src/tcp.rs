@@ -1,8 +1,9 @@
 //! TCP sockets, driven by the caller with no reactor in between.
 
 use crate::{
-    fork,
+    Connection, fork,
     link::{join, spread},
+    tls::{RECORD, Session},
 };
 use rustix::{
     event::{PollFd, PollFlags, Timespec, poll},
@@ -18,7 +19,7 @@ use std::{
     time::Duration,
 };
 
-pub use queue::readable_only_with;
+pub(crate) use queue::readable_only_with;
 
 /// Up to this size, joining two slices is cheaper than a vectored system call. Such a short read
 /// also fetches this much, so that a backlog of short messages takes few calls.
@@ -94,6 +95,14 @@ pub fn send_now(socket: &impl AsFd, bytes: &[u8]) -> io::Result<usize> {
     moved(rustix::net::send(socket, bytes, no_signal()).map_err(Into::into))
 }
 
+/// One system call, which never raises SIGPIPE.
+pub(crate) fn send_parts(socket: &impl AsFd, parts: &[IoSlice<'_>]) -> io::Result<usize> {
+    match parts {
+        [whole] => Ok(rustix::net::send(socket, whole, no_signal())?),
+        _ => SockRef::from(socket).send_vectored_with_flags(parts, libc::MSG_NOSIGNAL),
+    }
+}
+
 /// Reads what a non-blocking socket has. The stream's end is an error.
 pub fn recv_now(socket: &impl AsFd, bytes: &mut [u8]) -> io::Result<usize> {
     match rustix::net::recv(socket, bytes, RecvFlags::empty()) {
@@ -112,7 +121,7 @@ fn no_signal() -> rustix::net::SendFlags {
 }
 
 #[inline]
-fn moved(result: io::Result<usize>) -> io::Result<usize> {
+pub(crate) fn moved(result: io::Result<usize>) -> io::Result<usize> {
     match result {
         Err(error) if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) => {
             Ok(0)
@@ -125,6 +134,7 @@ fn moved(result: io::Result<usize>) -> io::Result<usize> {
 #[derive(Debug)]
 pub struct Stream {
     socket: Arc<TcpStream>,
+    tls: Option<Session>,
     loopback: bool,
     /// How many more bytes are known to fit the peer's window.
     allowance: usize,
@@ -137,16 +147,18 @@ pub struct Stream {
 }
 
 impl Stream {
-    /// Takes `stream` away from its reactor, which would otherwise be woken by every packet.
-    pub fn new(stream: tokio::net::TcpStream) -> io::Result<Self> {
+    /// Takes a connection away from its reactor, which would otherwise be woken by every packet.
+    pub fn new(Connection { socket: stream, tls }: Connection) -> io::Result<Self> {
+        let short = if tls.is_some() { 0 } else { JOINED };
         stream.set_nodelay(true)?;
         Ok(Self {
             loopback: is_loopback(stream.local_addr()?),
             socket: Arc::new(stream.into_std()?),
+            tls,
             allowance: UNCHECKED,
             last_was_short: true,
-            joined: vec![0; JOINED],
-            ahead: vec![0; JOINED],
+            joined: vec![0; short],
+            ahead: vec![0; short],
             unread: 0..0,
             settling: false,
             low_water: 1,
@@ -167,10 +179,13 @@ impl Stream {
     }
 
     pub(crate) fn has_read_ahead(&self) -> bool {
-        !self.unread.is_empty()
+        !self.unread.is_empty() || self.tls.as_ref().is_some_and(Session::has_read_ahead)
     }
 
     pub(crate) fn send(&mut self, head: &[u8], body: &[u8]) -> io::Result<usize> {
+        if self.tls.is_some() {
+            return self.send_encrypted(head, body);
+        }
         let (socket, total) = (&*self.socket, head.len() + body.len());
         let sent = if head.is_empty() {
             send_now(socket, body)
@@ -186,7 +201,19 @@ impl Stream {
         Ok(sent)
     }
 
+    #[inline(never)]
+    fn send_encrypted(&mut self, head: &[u8], body: &[u8]) -> io::Result<usize> {
+        let Self { socket, tls: Some(tls), allowance, .. } = self else { return Ok(0) };
+        self.last_was_short = head.len() + body.len() < UNCHECKED / 4;
+        moved(tls.send(&[IoSlice::new(head), IoSlice::new(body)], |records| {
+            send_parts(socket, records).inspect(|&sent| *allowance = allowance.saturating_sub(sent))
+        }))
+    }
+
     pub(crate) fn recv(&mut self, head: &mut [u8], body: &mut [u8]) -> io::Result<usize> {
+        if let Some(tls) = &self.tls {
+            return recv_encrypted(&self.socket, tls, head, body);
+        }
         let (socket, total) = (&*self.socket, head.len() + body.len());
         let recv =
             |into: &mut [u8]| rustix::net::recv(socket, into, RecvFlags::empty()).map(|(n, _)| n);
@@ -213,6 +240,8 @@ impl Stream {
     }
 
     pub(crate) fn expect(&mut self, bytes: usize) {
+        // The front of a record may have left the socket already.
+        let bytes = if self.tls.is_some() { bytes.saturating_sub(RECORD) } else { bytes };
         let batch = if self.loopback { LOOPBACK_BATCH } else { BATCH };
         let low_water = if bytes < BATCH / 4 { 1 } else { bytes.min(batch) };
         if std::mem::replace(&mut self.low_water, low_water) != low_water {
@@ -239,6 +268,20 @@ impl Stream {
             queue::writable_only_when_empty(&self.socket, self.settling)?;
         }
         Ok(settled)
+    }
+}
+
+#[inline(never)]
+fn recv_encrypted(
+    socket: &TcpStream,
+    tls: &Session,
+    head: &mut [u8],
+    body: &mut [u8],
+) -> io::Result<usize> {
+    let wants_some = head.len() + body.len() > 0;
+    match tls.recv(head, body, |into| Ok(rustix::net::recv(socket, into, RecvFlags::empty())?.0)) {
+        Ok(0) if wants_some => Err(ErrorKind::UnexpectedEof.into()),
+        other => moved(other),
     }
 }
 

@@ -39,6 +39,9 @@ pub struct Options {
     /// Which of the machines this is, from 0.
     #[arg(long, value_name = "K")]
     node_rank: Option<usize>,
+    /// Encrypt all TCP traffic between ranks, and between launchers, with TLS.
+    #[arg(long)]
+    encrypt: bool,
     /// How often to start the whole job again after a failure.
     #[arg(long, value_name = "N", default_value_t = 0)]
     max_restarts: u32,
@@ -87,6 +90,7 @@ impl Options {
             listen: None,
             job: None,
             node_rank: None,
+            encrypt: false,
             max_restarts: 0,
             min_ranks: None,
             max_replacements: 0,
@@ -167,6 +171,7 @@ impl Venue {
             ("ALLHANDS_RESTARTS", layout.restarts.to_string()),
         ];
         variables.extend(options.min_ranks.map(|least| ("ALLHANDS_MIN_SIZE", least.to_string())));
+        variables.extend(options.encrypt.then(|| ("ALLHANDS_ENCRYPT", "1".to_owned())));
         if options.nodes == 1 && setting("ALLHANDS_INTERFACE").is_none() {
             variables.push(("ALLHANDS_INTERFACE", "lo".to_owned()));
         }

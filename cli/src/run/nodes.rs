@@ -53,7 +53,9 @@ impl Nodes {
             return Ok((Self { group: None, elastic }, mine));
         }
         const CONTEXT: &str = "the launchers, each with its --node-rank as its rank, did not meet";
-        let mut group = Group::builder(options.node(), options.nodes)
+        let builder = Group::builder(options.node(), options.nodes);
+        let builder = if options.encrypt { builder.encrypt(true) } else { builder };
+        let mut group = builder
             .job(format!("{}/launchers", venue.job))
             .secret(&venue.secret)
             .transport(Transport::Tcp)

@@ -85,9 +85,17 @@ impl Caller {
         let client = async {
             let (contact, stream) = self.find(server, deadline, predecessor).await?;
             let (stream, reply) = self.greet(stream, false).await?;
-            let Reply::Welcome { terms, silence, whereabouts } = reply else {
+            let Reply::Welcome { terms, silence, whereabouts, key } = reply else {
                 return Err(wire::unexpected_reply());
             };
+            let wanted =
+                self.settings.guarded_job().map(|job| Record::key(job, self.group, server));
+            if let Some(wanted) = wanted.filter(|wanted| *wanted != key) {
+                let text = format!(
+                    "the record {wanted:?} leads to the server of {key:?}, so it has been tampered with"
+                );
+                return Err(Error::new(ErrorKind::Store, text));
+            }
             let heartbeat =
                 Heartbeat::start(self.clone(), server, contact.clone(), stream, silence);
             let name = match terms.groups.count {

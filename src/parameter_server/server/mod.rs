@@ -32,7 +32,7 @@ use super::wire::{self, GUEST, Groups, Record, Terms};
 use crate::rendezvous::{Store, retry};
 use crate::runtime::{self, Endpoint, Runtime, frame};
 use crate::stragglers::Report;
-use crate::types::settings::{FOREVER, Secret, Settings};
+use crate::types::settings::{FOREVER, Secret, Settings, TlsFiles};
 use crate::{Error, ErrorKind, IntoStore, Result};
 
 const MAX_SERVERS: usize = 4096;
@@ -216,6 +216,21 @@ impl<S> ServerBuilder<S> {
     /// The secret that every worker must prove.
     pub fn secret(self, secret: impl Into<String>) -> Self {
         self.set(|settings| settings.secret = Some(Secret(secret.into())))
+    }
+
+    /// Encrypts every connection, as [`Builder::encrypt`](crate::Builder::encrypt) does.
+    pub fn encrypt(self, on: bool) -> Self {
+        self.set(|settings| settings.encrypt = Some(on))
+    }
+
+    /// Encrypts with mutual TLS, as [`Builder::tls`](crate::Builder::tls) does.
+    pub fn tls(
+        self,
+        cert: impl Into<PathBuf>,
+        key: impl Into<PathBuf>,
+        ca: impl Into<PathBuf>,
+    ) -> Self {
+        self.set(|settings| settings.tls = TlsFiles::new(cert, key, ca))
     }
 
     /// An interface, address or subnet to listen on.

@@ -6,6 +6,7 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
+use allhands_transports::Connection;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::TcpStream;
 
@@ -14,7 +15,7 @@ use super::host::Host;
 use super::table::Values;
 use crate::parameter_server::attendance::Presence;
 use crate::parameter_server::wire::{
-    self, Asked, GUEST, PeerMessage, Purpose, Query, Reply, Socket,
+    self, Asked, GUEST, PeerMessage, Purpose, Query, Record, Reply, Socket,
 };
 use crate::parameter_server::{arrays, invalid, whereabouts};
 use crate::runtime::Incoming;
@@ -36,15 +37,15 @@ impl Host {
         }
     }
 
-    async fn route(self: Arc<Self>, worker: usize, mut stream: TcpStream) -> io::Result<()> {
+    async fn route(self: Arc<Self>, worker: usize, mut stream: Connection) -> io::Result<()> {
         if stream.read_u8().await? == Purpose::Heartbeats as u8 {
             self.attend(worker, BufReader::new(stream)).await;
             return Ok(());
         }
         // A socket that their own runtime watches wakes the request threads with no hand-over.
-        let (stream, runtime) = (stream.into_std()?, self.site.runtime.clone());
+        let (stream, runtime) = (stream.convert(TcpStream::into_std)?, self.site.runtime.clone());
         runtime.spawn(async move {
-            let mut stream = BufReader::new(TcpStream::from_std(stream)?);
+            let mut stream = BufReader::new(stream.convert(TcpStream::from_std)?);
             if let Err(error) = self.serve(worker, &mut stream).await {
                 end_with(error, worker, &mut stream).await;
             }
@@ -103,7 +104,9 @@ impl Host {
             Err(error) => return end_with(error, worker, &mut stream).await,
         };
         let (site, silence) = (&self.site, self.site.settings.liveness_timeout);
-        let welcome = Reply::Welcome { terms: site.terms, silence, whereabouts: whereabouts() };
+        let key = Record::key(&site.settings.job, site.terms.groups.own, site.index);
+        let welcome =
+            Reply::Welcome { terms: site.terms, silence, whereabouts: whereabouts(), key };
         // If this fails, so does the first read.
         let _ = wire::write(&mut stream, welcome, &[], &[]).await;
         let fate = loop {

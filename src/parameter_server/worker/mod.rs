@@ -12,6 +12,7 @@ mod sparse;
 
 use std::fmt;
 use std::marker::PhantomData;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
@@ -32,7 +33,7 @@ use super::declaration::{Initial, Shape, Spec};
 use super::wire::{GUEST, Query};
 use super::{Declaration, blocking};
 use crate::runtime::{self, Runtime};
-use crate::types::settings::{FOREVER, Secret, Settings};
+use crate::types::settings::{FOREVER, Secret, Settings, TlsFiles};
 use crate::{Error, ErrorKind, IntoStore, Result};
 
 /// One of a job's workers. Clones, and the tables that they declare, are all the same worker.
@@ -85,6 +86,21 @@ impl<W> WorkerBuilder<W> {
     /// The servers' secret.
     pub fn secret(self, secret: impl Into<String>) -> Self {
         self.with(|settings| Settings { secret: Some(Secret(secret.into())), ..settings })
+    }
+
+    /// Encrypts every connection, as [`Builder::encrypt`](crate::Builder::encrypt) does.
+    pub fn encrypt(self, on: bool) -> Self {
+        self.with(|settings| Settings { encrypt: Some(on), ..settings })
+    }
+
+    /// Encrypts with mutual TLS, as [`Builder::tls`](crate::Builder::tls) does.
+    pub fn tls(
+        self,
+        cert: impl Into<PathBuf>,
+        key: impl Into<PathBuf>,
+        ca: impl Into<PathBuf>,
+    ) -> Self {
+        self.with(|settings| Settings { tls: TlsFiles::new(cert, key, ca), ..settings })
     }
 
     /// How long one request may take. A server that says nothing gets two seconds more.

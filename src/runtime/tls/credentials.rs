@@ -1,0 +1,140 @@
+//! Reading a site's PEM files, and checking them as a peer will.
+
+use super::{causes::describe, trust::Trust};
+use crate::{Error, ErrorKind, Result, types::settings::TlsFiles};
+use allhands_transports::tls::HANDSHAKE;
+use rustls::{
+    RootCertStore,
+    crypto::CryptoProvider,
+    pki_types::{CertificateDer, PrivateKeyDer, UnixTime, pem::PemObject},
+    server::{WebPkiClientVerifier, danger::ClientCertVerifier},
+    sign::CertifiedKey,
+};
+use std::{fmt::Display, fs::File, io::Read, path::Path, sync::Arc};
+
+/// Many times a system's whole bundle of authorities.
+const LONGEST_FILE: u64 = 8 << 20;
+/// This leaves room for the rest of a handshake.
+const LONGEST_CHAIN: usize = HANDSHAKE * 3 / 4;
+
+pub(super) struct Credentials {
+    pub key: CertifiedKey,
+    pub listeners: Arc<Trust>,
+    pub diallers: Arc<dyn ClientCertVerifier>,
+}
+
+impl Credentials {
+    /// A runtime that never `listens` can do with a certificate for clients.
+    pub fn load(files: &TlsFiles, provider: &Arc<CryptoProvider>, listens: bool) -> Result<Self> {
+        let [cert, key, ca] = files.named().map(|(setting, path)| Pem::read(setting, path));
+        let (cert, key, ca) = (cert?, key?, ca?);
+
+        let mut authorities = RootCertStore::empty();
+        authorities.add_parsable_certificates(ca.certificates()?);
+        if authorities.is_empty() {
+            return Err(ca.error("its certificates are damaged"));
+        }
+        let authorities = Arc::new(authorities);
+        let listeners = Trust::certified_by(authorities.clone(), provider);
+        let diallers = WebPkiClientVerifier::builder_with_provider(authorities, provider.clone())
+            .clear_root_hint_subjects()
+            .build()
+            .map_err(|error| ca.error(error))?;
+
+        let (chain, now) = (cert.certificates()?, UnixTime::now());
+        if chain.iter().map(|it| it.len()).sum::<usize>() > LONGEST_CHAIN {
+            return Err(cert.error(format_args!(
+                "its certificates take over {} KiB; keep only this rank's and its issuers'",
+                LONGEST_CHAIN >> 10
+            )));
+        }
+        let (own, issuers) = (&chain[0], &chain[1..]);
+        let checked = diallers
+            .verify_client_cert(own, issuers, now)
+            .and_then(|_| if listens { listeners.check(own, issuers, now) } else { Ok(()) });
+        checked.map_err(|error| match error {
+            rustls::Error::InvalidCertificate(flaw) if issuers.is_empty() => {
+                cert.error(format_args!("the certificate {}", describe(&flaw)))
+            }
+            rustls::Error::InvalidCertificate(flaw) => {
+                cert.error(format_args!("its first certificate {}", describe(&flaw)))
+            }
+            error => cert.error(error),
+        })?;
+
+        let key =
+            CertifiedKey::from_der(chain, key.key()?, provider).map_err(|error| {
+                match error {
+            rustls::Error::InconsistentKeys(_) => {
+                key.error("it is not the key of the certificate in ALLHANDS_TLS_CERT")
+            }
+            _ => key.error(
+                "the key is damaged, or is none of Ed25519, ECDSA on P-256 or P-384, and RSA of \
+                 2,048 to 4,096 bits",
+            ),
+        }
+            })?;
+        Ok(Self { key, listeners, diallers })
+    }
+}
+
+/// No error quotes its text, which may be a key's.
+struct Pem<'a> {
+    setting: &'static str,
+    path: &'a Path,
+    text: String,
+}
+
+impl<'a> Pem<'a> {
+    fn read(setting: &'static str, path: Option<&'a Path>) -> Result<Self> {
+        let (mut pem, mut bytes) = (
+            Self { setting, path: path.unwrap_or(Path::new("")), text: String::new() },
+            Vec::new(),
+        );
+        let name = pem.path.to_string_lossy();
+        // The second is how the same begins in base64, as Kubernetes keeps it.
+        if name.contains("-----BEGIN") || name.starts_with("LS0tLS1CRUdJT") || name.contains('\n') {
+            let text = format!("{setting} holds a file's contents, but must be its path");
+            return Err(Error::new(ErrorKind::Setting, text));
+        }
+        File::open(pem.path)
+            .and_then(|file| file.take(LONGEST_FILE).read_to_end(&mut bytes))
+            .map_err(|error| pem.error(format_args!("it cannot be read: {error}")))?;
+        // PEM is ASCII, so this undoes UTF-16 and byte order marks. Pasting from YAML indents it.
+        bytes.retain(|byte| (1..128).contains(byte));
+        let text = String::from_utf8_lossy(&bytes);
+        // Files that lack a last newline run together when they are joined.
+        let text = text.replace("----------BEGIN", "-----\n-----BEGIN");
+        pem.text = text.split(['\n', '\r']).flat_map(|line| [line.trim(), "\n"]).collect();
+        pem.text = pem.text.replace("\n\n", "\n");
+        if !pem.text.contains("-----BEGIN") {
+            return Err(pem.error(
+                "it is not PEM, which has a line \"-----BEGIN ...\"; openssl converts DER and PKCS #12",
+            ));
+        }
+        Ok(pem)
+    }
+
+    fn error(&self, cause: impl Display) -> Error {
+        Error::new(ErrorKind::Setting, format!("{} is {:?}, but {cause}", self.setting, self.path))
+    }
+
+    /// At least one.
+    fn certificates(&self) -> Result<Vec<CertificateDer<'static>>> {
+        match CertificateDer::pem_slice_iter(self.text.as_bytes()).collect::<Result<Vec<_>, _>>() {
+            Ok(all) if all.is_empty() => Err(self.error("it has no \"BEGIN CERTIFICATE\"")),
+            Ok(all) => Ok(all),
+            Err(_) => Err(self.error("its PEM is damaged or cut short")),
+        }
+    }
+
+    fn key(&self) -> Result<PrivateKeyDer<'static>> {
+        if self.text.contains("BEGIN ENCRYPTED") || self.text.contains("4,ENCRYPTED") {
+            return Err(self.error("the key has a passphrase; `openssl pkey` removes it"));
+        }
+        match PrivateKeyDer::pem_slice_iter(self.text.as_bytes()).next() {
+            Some(key) => key.map_err(|_| self.error("its PEM is damaged or cut short")),
+            None => Err(self.error("it has no private key in PKCS #8, PKCS #1 or SEC 1")),
+        }
+    }
+}

@@ -1,0 +1,112 @@
+//! How rustls is set up: TLS 1.3 alone, with a key made for the occasion or with certificates.
+
+mod causes;
+mod credentials;
+mod trust;
+
+pub(crate) use causes::refusal;
+
+use crate::{
+    Error, ErrorKind, Result,
+    types::settings::{Protection, Settings},
+};
+use allhands_transports::tls::Session;
+use credentials::Credentials;
+use ring::{rand::SystemRandom, signature::Ed25519KeyPair};
+use rustls::{
+    ClientConfig, ClientConnection, ServerConfig, ServerConnection,
+    client::Resumption,
+    crypto::{CryptoProvider, ring as provided},
+    pki_types::{PrivatePkcs8KeyDer, ServerName},
+    server::{AlwaysResolvesServerRawPublicKeys, NoServerSessionStorage},
+    sign::{CertifiedKey, SingleCertAndKey},
+    version::TLS13,
+};
+use std::{io, net::Ipv4Addr, sync::Arc};
+use trust::Trust;
+
+/// What one runtime needs for either end of a session.
+pub(crate) struct Tls {
+    dialler: Arc<ClientConfig>,
+    listener: Arc<ServerConfig>,
+}
+
+impl Tls {
+    /// `None` if the settings ask for no encryption.
+    pub fn new(settings: &Settings, listens: bool) -> Result<Option<Self>> {
+        let protection = settings.protection()?;
+        if protection == Protection::Plain {
+            return Ok(None);
+        }
+        // The fastest cipher goes first.
+        let cipher_suites = vec![
+            provided::cipher_suite::TLS13_AES_128_GCM_SHA256,
+            provided::cipher_suite::TLS13_AES_256_GCM_SHA384,
+        ];
+        #[allow(deprecated, reason = "ring lacks post-quantum key exchange, but needs no cmake")]
+        let provider = Arc::new(CryptoProvider { cipher_suites, ..provided::default_provider() });
+        let credentials = (protection == Protection::Certified)
+            .then(|| Credentials::load(&settings.tls, &provider, listens))
+            .transpose()?;
+        let failed = |error| Error::new(ErrorKind::System, format!("cannot set up TLS: {error}"));
+        Self::configure(provider, credentials).map(Some).map_err(failed)
+    }
+
+    fn configure(
+        provider: Arc<CryptoProvider>,
+        credentials: Option<Credentials>,
+    ) -> Result<Self, rustls::Error> {
+        let dialler = ClientConfig::builder_with_provider(provider.clone())
+            .with_protocol_versions(&[&TLS13])?
+            .dangerous();
+        let listener = ServerConfig::builder_with_provider(provider.clone())
+            .with_protocol_versions(&[&TLS13])?;
+        let (mut dialler, mut listener) = match credentials {
+            Some(Credentials { key, listeners, diallers }) => {
+                let key = Arc::new(SingleCertAndKey::from(key));
+                (
+                    dialler
+                        .with_custom_certificate_verifier(listeners)
+                        .with_client_cert_resolver(key.clone()),
+                    listener.with_client_cert_verifier(diallers).with_cert_resolver(key),
+                )
+            }
+            None => {
+                let key = AlwaysResolvesServerRawPublicKeys::new(fresh_key(&provider)?.into());
+                (
+                    dialler
+                        .with_custom_certificate_verifier(Trust::any_key(&provider))
+                        .with_no_client_auth(),
+                    listener.with_no_client_auth().with_cert_resolver(Arc::new(key)),
+                )
+            }
+        };
+        // A ticket could lie unread when its process dies, whose kernel would then send a reset
+        // where the monitor counts on an orderly end.
+        listener.send_tls13_tickets = 0;
+        listener.session_storage = Arc::new(NoServerSessionStorage {});
+        dialler.resumption = Resumption::disabled();
+        Ok(Self { dialler: dialler.into(), listener: listener.into() })
+    }
+
+    pub fn dialler(&self) -> io::Result<Session> {
+        // No name is checked, and an address is not sent.
+        let nobody = ServerName::from(Ipv4Addr::UNSPECIFIED);
+        let tls = ClientConnection::new(self.dialler.clone(), nobody);
+        tls.map(Session::new).map_err(io::Error::other)
+    }
+
+    pub fn listener(&self) -> io::Result<Session> {
+        ServerConnection::new(self.listener.clone()).map(Session::new).map_err(io::Error::other)
+    }
+}
+
+/// A raw public key (RFC 7250) that lasts as long as the runtime.
+fn fresh_key(provider: &CryptoProvider) -> Result<CertifiedKey, rustls::Error> {
+    let pair = Ed25519KeyPair::generate_pkcs8(&SystemRandom::new())
+        .map_err(|_| rustls::Error::FailedToGetRandomBytes)?;
+    let pair = PrivatePkcs8KeyDer::from(pair.as_ref().to_vec());
+    let key = provider.key_provider.load_private_key(pair.into())?;
+    let public = key.public_key().ok_or(rustls::InconsistentKeys::Unknown)?.to_vec();
+    Ok(CertifiedKey::new(vec![public.into()], key))
+}

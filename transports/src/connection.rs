@@ -1,0 +1,189 @@
+//! A TCP connection under a reactor, plain or encrypted.
+
+use crate::{
+    tcp,
+    tls::{RECORD, Session},
+};
+use std::{
+    io::{self, ErrorKind, IoSlice},
+    os::fd::{AsFd, BorrowedFd},
+    pin::Pin,
+    task::{Context, Poll, ready},
+};
+use tokio::{
+    io::{AsyncRead, AsyncWrite, ReadBuf},
+    net::{
+        TcpStream,
+        tcp::{OwnedReadHalf, OwnedWriteHalf},
+    },
+};
+
+/// A socket, or a half of one, with its TLS session if it has one.
+///
+/// What has been written is with the kernel, so it needs no flush. A write that took only some of
+/// its bytes, or none, must be followed by one of the rest. Reads are cancel safe.
+#[derive(Debug)]
+pub struct Connection<S = TcpStream> {
+    pub(crate) socket: S,
+    pub(crate) tls: Option<Session>,
+}
+
+/// The half of a [`Connection`] that reads.
+pub type ReadHalf = Connection<OwnedReadHalf>;
+/// The half that writes. Dropping it ends that direction.
+pub type WriteHalf = Connection<OwnedWriteHalf>;
+
+impl From<TcpStream> for Connection {
+    fn from(socket: TcpStream) -> Self {
+        Self { socket, tls: None }
+    }
+}
+
+impl<S> Connection<S> {
+    /// For its addresses and options. Its bytes belong to the connection.
+    pub fn socket(&self) -> &S {
+        &self.socket
+    }
+
+    /// Goes on with the same socket in another form, as to move it between reactors.
+    pub fn convert<T>(self, to: impl FnOnce(S) -> io::Result<T>) -> io::Result<Connection<T>> {
+        Ok(Connection { socket: to(self.socket)?, tls: self.tls })
+    }
+}
+
+impl Connection {
+    /// Shakes hands, after which all bytes pass through `session`. Gives its [binding](Session::binding).
+    pub async fn encrypt(&mut self, session: Session) -> io::Result<[u8; 32]> {
+        let (socket, session) = (&self.socket, self.tls.insert(session));
+        loop {
+            let write = |parts: &[IoSlice<'_>]| {
+                socket.try_io(tokio::io::Interest::WRITABLE, || tcp::send_parts(socket, parts))
+            };
+            match session.shake_hands(|into| socket.try_read(into), write) {
+                Err(error) if error.kind() != ErrorKind::WouldBlock => return Err(error),
+                Err(_) if session.wants_write() => socket.writable().await?,
+                Err(_) => socket.readable().await?,
+                Ok(()) => return session.binding(),
+            }
+        }
+    }
+
+    /// Halves that can go to different tasks.
+    pub fn into_split(self) -> (ReadHalf, WriteHalf) {
+        let (reader, writer) = self.socket.into_split();
+        (
+            Connection { socket: reader, tls: self.tls.clone() },
+            Connection { socket: writer, tls: self.tls },
+        )
+    }
+
+    /// Writes what fits at once.
+    pub fn send_now(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        send_now(&self.socket, self.tls.as_ref(), bytes)
+    }
+
+    /// Lets a reader sleep until about `bytes` more have come, or the stream ends.
+    pub fn readable_only_with(&self, bytes: usize) {
+        let held = if self.tls.is_some() { RECORD } else { 0 };
+        tcp::readable_only_with(&self.socket, bytes.saturating_sub(held).max(1));
+    }
+}
+
+impl WriteHalf {
+    /// Writes what fits at once.
+    pub fn send_now(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        send_now(self.socket.as_ref(), self.tls.as_ref(), bytes)
+    }
+
+    /// Drops it without ending its direction.
+    pub fn forget(self) {
+        self.socket.forget();
+    }
+}
+
+fn send_now(socket: &TcpStream, tls: Option<&Session>, bytes: &[u8]) -> io::Result<usize> {
+    let Some(tls) = tls else { return tcp::send_now(socket, bytes) };
+    let mut sent = 0;
+    loop {
+        let rest = [IoSlice::new(&bytes[sent..])];
+        match tcp::moved(tls.send(&rest, |parts| tcp::send_parts(socket, parts)))? {
+            0 => return Ok(sent),
+            count => sent += count,
+        }
+    }
+}
+
+impl AsFd for Connection {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.socket.as_fd()
+    }
+}
+
+fn now<T>(poll: Poll<io::Result<T>>) -> io::Result<T> {
+    match poll {
+        Poll::Ready(result) => result,
+        Poll::Pending => Err(ErrorKind::WouldBlock.into()),
+    }
+}
+
+fn later<T>(result: io::Result<T>) -> Poll<io::Result<T>> {
+    match result {
+        Err(error) if error.kind() == ErrorKind::WouldBlock => Poll::Pending,
+        result => Poll::Ready(result),
+    }
+}
+
+impl<S: AsyncRead + Unpin> AsyncRead for Connection<S> {
+    fn poll_read(
+        self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+        buffer: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        let Self { socket, tls } = self.get_mut();
+        let Some(tls) = tls else { return Pin::new(socket).poll_read(context, buffer) };
+        let read = |into: &mut [u8]| {
+            let mut into = ReadBuf::new(into);
+            now(Pin::new(&mut *socket).poll_read(context, &mut into))?;
+            Ok(into.filled().len())
+        };
+        let count = ready!(later(tls.recv(&mut [], buffer.initialize_unfilled(), read)))?;
+        buffer.advance(count);
+        Poll::Ready(Ok(()))
+    }
+}
+
+impl<S: AsyncWrite + Unpin> AsyncWrite for Connection<S> {
+    fn poll_write(
+        mut self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+        bytes: &[u8],
+    ) -> Poll<io::Result<usize>> {
+        match self.tls {
+            None => Pin::new(&mut self.socket).poll_write(context, bytes),
+            Some(_) => self.poll_write_vectored(context, &[IoSlice::new(bytes)]),
+        }
+    }
+
+    fn poll_write_vectored(
+        self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+        parts: &[IoSlice<'_>],
+    ) -> Poll<io::Result<usize>> {
+        let Self { socket, tls } = self.get_mut();
+        let mut socket = Pin::new(socket);
+        let Some(tls) = tls else { return socket.poll_write_vectored(context, parts) };
+        later(tls.send(parts, |records| now(socket.as_mut().poll_write_vectored(context, records))))
+    }
+
+    fn is_write_vectored(&self) -> bool {
+        true
+    }
+
+    fn poll_flush(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.socket).poll_shutdown(context)
+    }
+}
