@@ -24,6 +24,19 @@ fn unequal_nodes_form_one_group_at_the_store_that_node_zero_serves() {
 }
 
 #[test]
+fn encrypt_reaches_the_ranks_and_the_launchers() {
+    let scratch = Scratch::new();
+    let script = "bench --transport tcp > /dev/null && echo $ALLHANDS_ENCRYPT";
+    let [_, second] = two_nodes(&scratch, "--store meet --encrypt", script).map(|it| it.expect(0));
+    assert_eq!(second.sorted_lines(), ["[1] 1", "[2] 1"]);
+
+    let options = |node| format!("-n 1 --nodes 2 --node-rank {node} --store other");
+    let _first = start(scratch.run(&(options(0) + " --encrypt"), "true").envs([SECRET]));
+    let second = start(scratch.run(&options(1), "true").envs([SECRET])).expect(1);
+    second.assert_says("it has ALLHANDS_ENCRYPT on and we do not encrypt");
+}
+
+#[test]
 fn a_failure_on_one_node_stops_and_restarts_them_all() {
     let scratch = Scratch::new();
     let script = r#"echo "try $ALLHANDS_RESTARTS"; echo > up$R$ALLHANDS_RESTARTS

@@ -29,6 +29,7 @@ struct Case {
     block: Option<usize>,
     cores: Option<usize>,
     reproducible: bool,
+    encrypt: bool,
     seed: u64,
 }
 
@@ -54,6 +55,7 @@ impl Case {
                         block,
                         cores: None,
                         reproducible,
+                        encrypt: false,
                         seed: rng.u64(..),
                     });
                 }
@@ -73,6 +75,8 @@ impl Case {
                 host: None,
             };
             let builder = self.placement.builder(&rank, tuning).reproducible(self.reproducible);
+            let builder =
+                if self.encrypt { builder.secret("shared").encrypt(true) } else { builder };
             let (group, rng) = (&mut Member::new(api, builder, &rank), Rng::with_seed(self.seed));
             body(&mut Walk { group, rng, longest, rough: self.reproducible })
         })
@@ -110,6 +114,19 @@ fn every_call_type_and_algorithm_matches_the_oracle_over_shared_memory() {
 #[test]
 fn every_call_type_and_algorithm_matches_the_oracle_across_hosts() {
     every_call_is_right(MIXED.into_iter().chain([LONE]));
+}
+
+#[cfg(feature = "tls")]
+#[test]
+fn every_call_and_algorithm_matches_the_oracle_over_tls() {
+    for case in Case::all([Placement::Tcp(2), Placement::Tcp(3), MIXED[1]], false) {
+        // Long buffers fill many records, and take several streams.
+        let is_long = case.algorithm.is_none() && case.block.is_none();
+        Case { encrypt: true, ..case }.run(if is_long { 200_000 } else { 600 }, |walk| {
+            walk.reductions::<f64>();
+            walk.others();
+        });
+    }
 }
 
 #[test]
