@@ -49,6 +49,7 @@ CASES = {
     "bf16": Case([2] * 4, LINK, "allreduce", [8 * MIB], 1.7, variant="bf16"),
     "int8": Case([2] * 4, LINK, "allreduce", [16 * MIB], 0.33, variant="int8"),
     "capped": Case([1] * 4, ("capped", 200), "allreduce", [16 * MIB], 1 / 0.85),
+    "encrypted": Case([1] * 2, ("rate", 1000), "allreduce", [32 * MIB], 1 / 0.95, variant="encrypted"),
     "far-4": Case([1] * 4, FAR, "allreduce", SWEEP, None, 1),
     "far-16": Case([1] * 16, FAR, "allreduce", SWEEP[:-1] + [4 * MIB], None, 1),
 }

@@ -62,6 +62,11 @@ SUITES = {
         Case("tcp", ranks, "allreduce", SHORT, {"gloo": [5, 5, 3, 2], "ompi-tcp": [1, 1, 1, 1.5]})
         for ranks in (4, 8)
     ],
+    # Gloo does not encrypt here.
+    "encrypted": [
+        Case("tcp-encrypted", 2, "allreduce", SWEEP, {"gloo": [1] * len(SWEEP)}),
+        Case("tcp-encrypted", 2, "allreduce", [8], {"tcp": [1 / 1.3]}),
+    ],
     "tcp-noisy": [Case("tcp", 2, "allreduce", [8, MIB], {"gloo": [2, 2]}, busy=True)],
     "startup": [Case("tcp", 64, "startup", [0], {"gloo": [3], "ompi-tcp": [3]})],
     "shm": [
