@@ -1,0 +1,15 @@
+"""Allreduce and other collectives for the processes of a distributed job.
+
+`Group` works on NumPy arrays and other buffers. `allhands.torch` is a backend for torch.distributed.
+"""
+
+from . import _core, _exit
+from ._collectives import Collectives, Op
+from ._core import Message, Started
+from ._error import Error
+from ._group import Envelope, Group, Settings
+
+__all__ = ["Collectives", "Envelope", "Error", "Group", "Message", "Op", "Settings", "Started"]
+__version__ = _core.VERSION
+
+_exit.arrange()

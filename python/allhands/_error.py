@@ -1,0 +1,20 @@
+from collections.abc import Iterable
+
+
+class Error(RuntimeError):
+    """What went wrong, in words that name the ranks or the setting at fault.
+
+    After one of kind "Argument" the group is as it was. After any other it is poisoned: later calls
+    fail at once with the first cause, until `Group.shrink` succeeds.
+    """
+
+    __module__ = "allhands"
+
+    kind: str
+    """Such as "Exited", "Frozen" or "Mismatch". docs/failures.md has them all."""
+    culprits: list[int]
+    """The ranks to blame, in ascending order. It is empty if no rank of this group is at fault."""
+
+    def __init__(self, text: str, kind: str = "Argument", culprits: Iterable[int] = ()) -> None:
+        super().__init__(text)
+        self.kind, self.culprits = kind, list(culprits)

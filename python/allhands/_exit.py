@@ -1,0 +1,19 @@
+"""Leaves every group when the interpreter exits."""
+
+import atexit
+import sys
+
+from . import _core
+
+
+class _Farewell:
+    """`atexit` lets go of this after its last handler, so that any of those can still use a group."""
+
+    def __del__(self) -> None:
+        crash = getattr(sys, "last_value", None)
+        _core.leave_all(None if crash is None else f"exited with {type(crash).__name__}")
+        _core.flush_warnings()
+
+
+def arrange() -> None:
+    atexit.register(id, _Farewell())

@@ -1,0 +1,236 @@
+from __future__ import annotations
+
+import os
+import pickle
+from array import array
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypedDict
+
+from . import _core
+from ._collectives import Buffer, Collectives
+from ._core import Message, Started
+from ._error import Error
+
+if TYPE_CHECKING:
+    from typing_extensions import Self, Unpack
+
+
+class Settings(TypedDict, total=False):
+    """Each overrides its variable, which docs/settings.md describes. Times are in seconds."""
+
+    job: str
+    transport: Literal["auto", "tcp"]
+    interface: str
+    advertise: str
+    secret: str
+    timeout: float
+    connect_timeout: float
+    liveness_timeout: float
+    reproducible: bool
+    check_labels: bool
+    min_size: int
+    replaces: int
+
+
+class Envelope(NamedTuple):
+    """Who sent a message, with which tag, and how many bytes it has."""
+
+    source: int
+    tag: int
+    nbytes: int
+
+
+class Group(Collectives[None]):
+    """The ranks of a job, as one of them sees it: what MPI calls a communicator.
+
+    Make one with `from_env`, `connect` or `join`. Any thread may use it, but a forked child may not.
+    """
+
+    start: Collectives[Started]
+    """The same collective calls, run in the background. Leave their buffers alone until they end."""
+
+    def __init__(self, handle: _core.Handle) -> None:
+        super().__init__(handle, False)
+        self._handle, self.start = handle, Collectives(handle, True)
+
+    @classmethod
+    def from_env(cls, **settings: Unpack[Settings]) -> Self:
+        """Forms the group that the launcher describes, or with no launcher a group of one."""
+        return cls(_core.form(Error, False, None, None, False, dict(settings)))
+
+    @classmethod
+    def connect(cls, store: str | os.PathLike[str], rank: int, size: int, **settings: Unpack[Settings]) -> Self:
+        """Finds the other ranks through `store`, which is a URL or a folder."""
+        if rank < 0 or size < 0:
+            raise Error(f"there is no rank {rank} in a group of size {size}", "Setting")
+        return cls(_core.form(Error, False, (rank, size), os.fsdecode(store), False, dict(settings)))
+
+    @classmethod
+    def join(cls, store: str | os.PathLike[str], **settings: Unpack[Settings]) -> Self:
+        """Asks to join a job that is running, and waits until its members `grow`."""
+        return cls(_core.form(Error, False, None, os.fsdecode(store), True, dict(settings)))
+
+    @property
+    def rank(self) -> int:
+        """This process's number in the group, from 0."""
+        return self._handle.rank
+
+    @property
+    def size(self) -> int:
+        """How many ranks the group has."""
+        return self._handle.size
+
+    @property
+    def local_rank(self) -> int:
+        """This rank's number among those on its host."""
+        return self._handle.local[0]
+
+    @property
+    def local_size(self) -> int:
+        """How many ranks are on this rank's host."""
+        return self._handle.local[1]
+
+    @property
+    def former_ranks(self) -> list[int | None]:
+        """For each rank, its number before the last regrouping or split, or None if it has joined."""
+        return self._handle.former_ranks
+
+    def within(self, seconds: float) -> Group:
+        """A view of this group whose calls have this timeout: `group.within(5).barrier()`."""
+        return Group(self._handle.within(seconds))
+
+    def label(self, label: str) -> Group:
+        """A view of this group whose calls have this name in errors."""
+        return Group(self._handle.label(label))
+
+    def start_send(self, data: Buffer, to: int, tag: int = 0) -> Message:
+        """Starts to send `data`. It goes on even if the handle is dropped."""
+        return self._handle.start_send(data, to, tag)
+
+    def start_recv(self, out: Buffer, source: int | None = None, tag: int | None = None) -> Message:
+        """Starts to receive into the front of `out`; None stands for any. Dropping the handle withdraws it."""
+        if out is None:
+            raise Error("a receive needs a buffer")
+        return self._handle.start_recv(out, source, tag)
+
+    def send(self, data: Buffer, to: int, tag: int = 0) -> None:
+        """Returns once `data` can be changed, which may be before it has been received."""
+        self._handle.start_send(data, to, tag).wait()
+
+    def recv(self, out: Buffer, source: int | None = None, tag: int | None = None) -> Message:
+        """Waits for `start_recv`, and gives the handle, which has the `source`, `tag` and `count`."""
+        message = self.start_recv(out, source, tag)
+        message.wait()
+        return message
+
+    def probe(self, source: int | None = None, tag: int | None = None) -> Envelope:
+        """Waits for a message, and describes it without receiving it."""
+        found = self._handle.probe(source, tag, True)
+        assert found is not None
+        return Envelope(*found)
+
+    def try_probe(self, source: int | None = None, tag: int | None = None) -> Envelope | None:
+        """Like `probe`, with no wait."""
+        found = self._handle.probe(source, tag, False)
+        return None if found is None else Envelope(*found)
+
+    def send_object(self, value: object, to: int, tag: int = 0) -> None:
+        """Sends `value` as a pickle."""
+        self.send(_pickle(value), to, tag)
+
+    def recv_object(self, source: int | None = None, tag: int | None = None) -> Any:
+        """Receives a pickle. Like all calls for objects, this lets the sender run any code here."""
+        message = self._handle.start_recv(None, source, tag)
+        message.wait()
+        return pickle.loads(message._bytes())
+
+    def broadcast_object(self, value: object = None, root: int = 0) -> Any:
+        """Gives every rank a copy of the `value` of `root`."""
+        data = bytearray(_pickle(value) if self.rank == root else b"")
+        length = array("Q", [len(data)])
+        self.broadcast(length, root)
+        data = data or bytearray(length[0])
+        self.broadcast(data, root)
+        return pickle.loads(data)
+
+    def allgather_objects(self, value: object) -> list[Any]:
+        """Gives every rank's `value`, in the order of the ranks."""
+        data = _pickle(value)
+        parts = [bytearray(length) for length in self._lengths(data)]
+        self.allgather(data, parts)
+        return [pickle.loads(part) for part in parts]
+
+    def gather_objects(self, value: object, root: int = 0) -> list[Any] | None:
+        """Like `allgather_objects`, but ranks other than `root` get None."""
+        data = _pickle(value)
+        lengths = self._lengths(data)
+        parts = [bytearray(length) for length in lengths] if self.rank == root else None
+        self.gather(data, parts, root, counts=lengths)
+        return None if parts is None else [pickle.loads(part) for part in parts]
+
+    def scatter_objects(self, values: Sequence[object] | None = None, root: int = 0) -> Any:
+        """Gives each rank its one of the `values` of `root`."""
+        parts = [_pickle(value) for value in values or ()] if self.rank == root else None
+        if parts is not None and len(parts) != self.size:
+            raise Error(f"scatter_objects: there are {len(parts)} values for {self.size} ranks")
+        lengths = array("Q", [0] * self.size if parts is None else map(len, parts))
+        self.broadcast(lengths, root)
+        data = bytearray(lengths[self.rank])
+        self.scatter(parts, data, root, counts=lengths)
+        return pickle.loads(data)
+
+    def _lengths(self, data: bytes) -> Sequence[int]:
+        lengths = array("Q", [len(data)] * self.size)
+        self.allgather(None, lengths)
+        return lengths
+
+    def subgroup(self, ranks: Sequence[int]) -> Group:
+        """A group of `ranks`, numbered in that order. Only they call it, and it waits for nobody."""
+        return Group(self._handle.subgroup(ranks))
+
+    def split(self, colour: int, key: int = 0) -> Group:
+        """A group of the ranks that give the same `colour`, numbered by `key`. All ranks call it."""
+        return Group(self._handle.split(colour, key))
+
+    def shrink(self) -> None:
+        """After a failure, agrees with the survivors on who is left. They are numbered afresh."""
+        self._handle.shrink()
+
+    def grow(self) -> int:
+        """Admits the processes that wait to `join`. Gives how many, and 0 only if nothing has changed."""
+        return self._handle.grow(None)
+
+    def grow_to(self, size: int, minimum: int, window: float) -> int:
+        """Waits until the group can have `size` ranks, but after `window` seconds settles for `minimum`."""
+        return self._handle.grow((size, minimum, window))
+
+    def agree_on_step(self, finished: int | None) -> int | None:
+        """Gives the last step that all ranks have finished. A newcomer passes None."""
+        return self._handle.agree_on_step(finished)
+
+    def abort(self, reason: str) -> None:
+        """Fails the group on every rank, which all learn who aborted and why."""
+        self._handle.abort(reason)
+
+    def close(self) -> None:
+        """Finishes what has been started and leaves. It raises the group's failure, if it had one."""
+        self._handle.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        if error is None or isinstance(error, SystemExit) and not error.code:
+            self.close()
+        else:
+            with suppress(Error):
+                self.abort(f"raised {type(error).__name__}")
+                self.close()
+
+    def __repr__(self) -> str:
+        return f"<allhands.Group: rank {self.rank} of {self.size}>"
+
+
+def _pickle(value: object) -> bytes:
+    return pickle.dumps(value, pickle.HIGHEST_PROTOCOL)

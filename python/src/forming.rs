@@ -1,0 +1,124 @@
+//! Forming a group, through a store that has a URL or one that is written in Python.
+
+use crate::{
+    error::{Failure, Result},
+    handle::Handle,
+    logging, wait,
+};
+use allhands::{
+    Builder, ErrorKind, Group,
+    rendezvous::{Store, StoreError, StoreErrorKind, async_trait},
+};
+use pyo3::{
+    prelude::*,
+    types::{PyBytes, PyDict, PyString},
+};
+use std::{pin::Pin, sync::Arc};
+
+/// An object with `set`, `get` and `delete`.
+struct PythonStore {
+    object: Arc<Py<PyAny>>,
+    location: String,
+}
+
+impl PythonStore {
+    /// A store's futures run on the thread that sends heartbeats, which must never wait for the GIL.
+    async fn call<T: Send + 'static>(
+        &self,
+        call: impl FnOnce(&Bound<'_, PyAny>) -> PyResult<T> + Send + 'static,
+    ) -> std::result::Result<T, StoreError> {
+        let object = self.object.clone();
+        let attempt = move || {
+            Python::try_attach(|py| call(object.bind(py)).map_err(|error| error.to_string()))
+        };
+        let outcome = tokio::task::spawn_blocking(attempt).await.ok().flatten();
+        outcome.unwrap_or_else(|| Err("Python is shutting down".into())).map_err(|text| {
+            StoreError::new(StoreErrorKind::Invalid, format_args!("{}: {text}", self.location))
+        })
+    }
+}
+
+#[async_trait]
+impl Store for PythonStore {
+    async fn set(&self, key: &str, value: &[u8]) -> std::result::Result<(), StoreError> {
+        let (key, value) = (key.to_owned(), value.to_vec());
+        self.call(move |it| it.call_method1("set", (key, PyBytes::new(it.py(), &value))).map(drop))
+            .await
+    }
+
+    async fn get(&self, key: &str) -> std::result::Result<Option<Vec<u8>>, StoreError> {
+        let key = key.to_owned();
+        self.call(move |it| it.call_method1("get", (key,))?.extract()).await
+    }
+
+    async fn delete(&self, key: &str) -> std::result::Result<(), StoreError> {
+        let key = key.to_owned();
+        self.call(move |it| it.call_method1("delete", (key,)).map(drop)).await
+    }
+
+    fn location(&self) -> String {
+        self.location.clone()
+    }
+}
+
+fn setting(text: String) -> Failure {
+    Failure::Own(ErrorKind::Setting, text)
+}
+
+fn set(builder: Builder, name: &str, value: &Bound<'_, PyAny>) -> Result<Builder> {
+    let time = || wait::seconds(value.extract()?);
+    Ok(match name {
+        "job" => builder.job(value.extract::<String>()?),
+        "interface" => builder.interface(value.extract::<String>()?),
+        "advertise" => builder.advertise(value.extract::<String>()?),
+        "secret" => builder.secret(value.extract::<String>()?),
+        "transport" => builder.transport(value.extract::<&str>()?.parse()?),
+        "timeout" => builder.timeout(time()?),
+        "connect_timeout" => builder.connect_timeout(time()?),
+        "liveness_timeout" => builder.liveness_timeout(time()?),
+        "reproducible" => builder.reproducible(value.extract()?),
+        "check_labels" => builder.check_labels(value.extract()?),
+        "min_size" => builder.min_size(value.extract()?),
+        "replaces" => builder.replaces(value.extract()?),
+        _ => return Err(setting("there is no such setting".into())),
+    })
+}
+
+/// The launcher gives the rank and size if there is no `place`, and the store if there is none.
+#[pyfunction]
+pub fn form(
+    error: Bound<'_, PyAny>,
+    is_torch: bool,
+    place: Option<(usize, usize)>,
+    store: Option<Bound<'_, PyAny>>,
+    joins: bool,
+    settings: Bound<'_, PyDict>,
+) -> PyResult<Handle> {
+    type Forming = Pin<Box<dyn Future<Output = allhands::Result<Group>> + Send>>;
+    logging::install();
+    let form = || {
+        let mut builder = place.map_or_else(Builder::from_env, |it| Group::builder(it.0, it.1));
+        for (name, value) in settings.iter().filter(|(_, value)| !value.is_none()) {
+            let name = name.extract()?;
+            builder = set(builder, name, &value).map_err(|failure| match failure {
+                Failure::Raised(cause) => setting(format!("{name}: {cause}")),
+                Failure::Own(_, text) => setting(format!("{name}: {text}")),
+                other => other,
+            })?;
+        }
+        let forming: Forming = match store {
+            None => Box::pin(builder.form()),
+            Some(url) if url.is_instance_of::<PyString>() => match url.extract::<String>()? {
+                url if joins => Box::pin(builder.join(url)),
+                url => Box::pin(builder.connect(url)),
+            },
+            Some(object) => {
+                let location = object.str()?.extract()?;
+                Box::pin(builder.connect(PythonStore { object: object.unbind().into(), location }))
+            }
+        };
+        Result::Ok(error.py().detach(|| wait::finish(forming, None))??)
+    };
+    let group = form().map_err(|failure| failure.raise(&error))?;
+    Ok(Handle::new(group, error, is_torch))
+}

@@ -1,0 +1,313 @@
+//! One order for a group's blocking and started calls, as PyTorch and MPI have it.
+//!
+//! Whoever has the turn uses the group. A blocking call takes it once the queue is empty, and runs on
+//! its caller's thread. A started call runs on the worker, or on a thread that comes to wait for it
+//! first. Its callback runs within the same turn, and the calls made there go ahead of the queue: that
+//! is the only place for them on which all ranks agree.
+//!
+//! Nothing here waits while it holds the GIL.
+
+use crate::{
+    ctrl_c,
+    error::{Failure, Result, argument},
+    wait,
+};
+use allhands::{AbortHandle, ErrorKind, Group};
+use allhands_transports::{fork::Origin, host};
+use parking_lot::{Condvar, Mutex, MutexGuard};
+use pyo3::prelude::*;
+use std::{
+    collections::VecDeque,
+    future::poll_fn,
+    panic::{AssertUnwindSafe, catch_unwind},
+    sync::{Arc, OnceLock},
+    task::{Poll, Waker},
+    time::Instant,
+};
+
+pub struct Queue {
+    origin: Origin,
+    state: Mutex<State>,
+    /// Wakes the worker.
+    changed: Condvar,
+    /// It is gone once closed.
+    group: Mutex<Option<Group>>,
+    pub abort: AbortHandle,
+    /// Whether Ctrl-C aborts a started call that waits, even if no Python code waits for it.
+    heeds_ctrl_c: bool,
+}
+
+#[derive(Default)]
+struct State {
+    jobs: VecDeque<Arc<Job>>,
+    /// The thread that has the turn.
+    owner: Option<usize>,
+    sleepers: Vec<Waker>,
+    has_worker: bool,
+    is_closed: bool,
+}
+
+type Work = Box<dyn FnOnce(&Turn<'_>) -> Result<()> + Send>;
+
+pub struct Job {
+    work: Mutex<Option<Work>>,
+    outcome: OnceLock<Result<()>>,
+    callback: Mutex<Option<Py<PyAny>>>,
+    presses: Option<usize>,
+}
+
+pub struct Turn<'a> {
+    queue: &'a Queue,
+    /// Whether this thread had the turn already.
+    is_nested: bool,
+}
+
+fn this_thread() -> usize {
+    thread_local!(static MARK: u8 = const { 0 });
+    MARK.with(|mark| std::ptr::from_ref(mark).addr())
+}
+
+fn closed() -> Failure {
+    Failure::Own(ErrorKind::Left, "this rank has closed the group".into())
+}
+
+fn reentered() -> Failure {
+    argument("a signal handler cannot use a group whose call it has interrupted")
+}
+
+impl Queue {
+    pub fn new(group: Group, heeds_ctrl_c: bool) -> Arc<Self> {
+        Arc::new(Self {
+            origin: Origin::here(),
+            state: Mutex::default(),
+            changed: Condvar::new(),
+            abort: group.abort_handle(),
+            group: Mutex::new(Some(group)),
+            heeds_ctrl_c,
+        })
+    }
+
+    /// In a forked child, any lock may be held by a thread that is not there.
+    #[inline]
+    pub fn check_process(&self) -> Result<()> {
+        const FORKED: &str =
+            "a group does not survive a fork; only the process that formed it can use it";
+        self.origin
+            .is_here()
+            .then_some(())
+            .ok_or_else(|| Failure::Own(ErrorKind::System, FORKED.into()))
+    }
+
+    fn take(&self, state: &mut State) -> Option<Turn<'_>> {
+        let (me, is_nested) = (this_thread(), state.owner.is_some());
+        (*state.owner.get_or_insert(me) == me).then(|| Turn { queue: self, is_nested })
+    }
+
+    /// Waits until `look` finds something, or the `deadline` passes.
+    #[inline]
+    fn watch<T>(
+        &self,
+        deadline: Option<Instant>,
+        mut look: impl FnMut(&mut State) -> Option<T>,
+    ) -> Result<Option<T>> {
+        self.check_process()?;
+        let found = poll_fn(|context| {
+            let mut state = self.state.lock();
+            let found = look(&mut state);
+            if found.is_none() && !state.sleepers.iter().any(|it| it.will_wake(context.waker())) {
+                state.sleepers.push(context.waker().clone());
+            }
+            found.map_or(Poll::Pending, Poll::Ready)
+        });
+        wait::until(deadline, found, Some(&self.abort))
+    }
+
+    /// The turn for a blocking call.
+    #[inline]
+    pub fn turn(&self) -> Result<Turn<'_>> {
+        let mut next_look = None;
+        loop {
+            let found = self.watch(None, |state| {
+                let turn = self.take(state)?;
+                let job = if turn.is_nested { None } else { state.jobs.pop_front() };
+                Some((turn, job))
+            });
+            match found? {
+                Some((turn, None)) => return Ok(turn),
+                Some((turn, Some(job))) => turn.help(&job, &mut next_look)?,
+                None => {}
+            }
+        }
+    }
+
+    /// Waits for an empty queue and a free turn, and says whether they came by the `deadline`.
+    pub fn drain(&self, deadline: Instant) -> bool {
+        let is_idle = |state: &mut State| state.jobs.is_empty() && state.owner.is_none();
+        matches!(self.watch(Some(deadline), |state| is_idle(state).then_some(())), Ok(Some(())))
+    }
+
+    /// It keeps the GIL, unless the job has to run at once: giving it up can cost a whole switch interval.
+    pub fn start(self: &Arc<Self>, py: Python<'_>, work: Work) -> Result<Arc<Job>> {
+        self.check_process()?;
+        let (job, mut state) = (self.job(work), self.state.lock());
+        if state.is_closed {
+            return Err(closed());
+        }
+        if state.owner == Some(this_thread()) {
+            drop(state);
+            return py.detach(|| Turn { queue: self, is_nested: true }.run(&job)).map(|()| job);
+        }
+        self.push(&mut state, job.clone())?;
+        drop(state);
+        self.changed.notify_one();
+        Ok(job)
+    }
+
+    fn job(&self, work: Work) -> Arc<Job> {
+        Arc::new(Job {
+            work: Mutex::new(Some(work)),
+            outcome: OnceLock::new(),
+            callback: Mutex::new(None),
+            presses: self.heeds_ctrl_c.then(ctrl_c::presses),
+        })
+    }
+
+    fn push(self: &Arc<Self>, state: &mut State, job: Arc<Job>) -> Result<()> {
+        if !state.has_worker {
+            let queue = self.clone();
+            host::spawn_quiet("allhands-worker", move || queue.work()).map_err(|error| {
+                Failure::Own(ErrorKind::System, format!("cannot start a thread: {error}"))
+            })?;
+            state.has_worker = true;
+        }
+        state.jobs.push_back(job);
+        Ok(())
+    }
+
+    /// Gives the outcome of `job`, or `None` at the `deadline`.
+    pub fn wait(&self, job: &Job, deadline: Option<Instant>) -> Result<Option<()>> {
+        let mut next_look = None;
+        loop {
+            let found = self.watch(deadline, |state| {
+                if job.is_done() {
+                    return Some(None);
+                }
+                // A call that runs here cannot be left at a deadline.
+                let may_help = deadline.is_none() || state.owner == Some(this_thread());
+                may_help.then(|| self.take(state))?.map(|turn| Some((turn, state.jobs.pop_front())))
+            });
+            match found? {
+                Some(Some((turn, next))) => {
+                    turn.help(&*next.ok_or_else(reentered)?, &mut next_look)?
+                }
+                _ => return job.outcome.get().cloned().transpose(),
+            }
+        }
+    }
+
+    fn work(&self) {
+        wait::ignore_signals();
+        let mut state = self.state.lock();
+        while !(state.is_closed && state.jobs.is_empty()) {
+            match state.owner.is_none().then(|| state.jobs.pop_front()).flatten() {
+                Some(job) => {
+                    let turn = self.take(&mut state);
+                    // Only a signal makes it fail, and none comes here.
+                    MutexGuard::unlocked(&mut state, move || drop(turn.map(|it| it.run(&job))));
+                }
+                None => self.changed.wait(&mut state),
+            }
+        }
+    }
+
+    /// Takes no more calls. The worker ends after those that it has, and the `last`.
+    pub fn close_after(self: &Arc<Self>, last: Option<Work>) {
+        let mut state = self.state.lock();
+        if let Some(last) = last.filter(|_| !state.is_closed) {
+            // With no thread to be had, the group goes without it.
+            let _ = self.push(&mut state, self.job(last));
+        }
+        state.is_closed = true;
+        self.announce(state);
+    }
+
+    fn announce(&self, mut state: MutexGuard<'_, State>) {
+        state.sleepers.drain(..).for_each(Waker::wake);
+        if state.owner.is_none() && (state.is_closed || !state.jobs.is_empty()) {
+            drop(state);
+            self.changed.notify_one();
+        }
+    }
+}
+
+impl Turn<'_> {
+    #[inline]
+    pub fn with<T>(&self, calls: impl AsyncFnOnce(&mut Group) -> allhands::Result<T>) -> Result<T> {
+        let mut group = self.queue.group.try_lock().ok_or_else(reentered)?;
+        Ok(wait::finish(calls(group.as_mut().ok_or_else(closed)?), Some(&self.queue.abort))??)
+    }
+
+    /// Closes the group, which waits for its sends, but not beyond the `deadline`.
+    pub fn leave(&self, deadline: Option<Instant>) -> Result<()> {
+        let group = self.queue.group.try_lock().ok_or_else(reentered)?.take();
+        self.queue.state.lock().is_closed = true;
+        let Some(group) = group else { return Ok(()) };
+        Ok(wait::until(deadline, group.close(), Some(&self.queue.abort))?.unwrap_or(Ok(()))?)
+    }
+
+    /// Runs a job for a thread that waits. A long row of short ones must not keep signals waiting.
+    fn help(&self, job: &Job, next_look: &mut Option<Instant>) -> Result<()> {
+        self.run(job)?;
+        wait::look_if_due(Instant::now(), next_look, Some(&self.queue.abort)).map(drop)
+    }
+
+    /// Fails only if a signal handler raised, which concerns this thread and not the job's owner.
+    fn run(&self, job: &Job) -> Result<()> {
+        let Some(work) = job.work.lock().take() else { return Ok(()) };
+        let aborted = |reason: &str| {
+            self.queue.abort.abort(reason);
+            Err(Failure::Own(ErrorKind::Aborted, format!("this rank {reason}")))
+        };
+        let outer = wait::PRESSES.replace(job.presses);
+        let (outcome, ours) = match catch_unwind(AssertUnwindSafe(|| work(self))) {
+            Ok(ours @ Err(Failure::Interrupted(_))) => (aborted("was interrupted in a call"), ours),
+            Ok(outcome) => (outcome, Ok(())),
+            Err(_) => (aborted("panicked in a started call"), Ok(())),
+        };
+        wait::PRESSES.set(outer);
+        let mut slot = job.callback.lock();
+        let (_, callback) = (job.outcome.set(outcome), slot.take());
+        drop(slot);
+        if let Some(callback) = callback {
+            self.queue.announce(self.queue.state.lock());
+            Python::try_attach(|py| {
+                let callback = callback.into_bound(py);
+                if let Err(error) = callback.call0() {
+                    error.write_unraisable(py, Some(&callback));
+                }
+            });
+        }
+        ours
+    }
+}
+
+impl Drop for Turn<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        let mut state = self.queue.state.lock();
+        state.owner.take_if(|_| !self.is_nested);
+        self.queue.announce(state);
+    }
+}
+
+impl Job {
+    pub fn is_done(&self) -> bool {
+        self.outcome.get().is_some()
+    }
+
+    /// Has `callback` called at the end, or gives it back if that has come.
+    pub fn call_back(&self, callback: Py<PyAny>) -> Option<Py<PyAny>> {
+        let mut slot = self.callback.lock();
+        if self.is_done() { Some(callback) } else { slot.replace(callback) }
+    }
+}

@@ -1,0 +1,40 @@
+//! The handle of a collective call that has been started.
+
+use crate::{buffer::Lease, handle::Shared, queue::Job, wait};
+use pyo3::prelude::*;
+use std::sync::Arc;
+
+/// A collective call that has been started. It goes on even if this is dropped.
+#[pyclass(frozen, module = "allhands")]
+pub struct Started {
+    pub shared: Arc<Shared>,
+    pub job: Arc<Job>,
+    pub lease: Option<Py<Lease>>,
+}
+
+#[pymethods]
+impl Started {
+    /// Whether it has ended, well or not.
+    fn is_done(&self) -> bool {
+        self.job.is_done() || self.shared.queue().check_process().is_err()
+    }
+
+    /// Waits for its end, and raises its error. Returns False if `timeout` seconds pass first, which
+    /// spoils nothing.
+    #[pyo3(signature = (timeout = None))]
+    fn wait(&self, py: Python<'_>, timeout: Option<f64>) -> PyResult<bool> {
+        let wait = || self.shared.queue().wait(&self.job, wait::deadline(timeout)?);
+        // Giving up the GIL can cost a whole switch interval.
+        let outcome = if self.job.is_done() { wait() } else { py.detach(wait) };
+        if let Some(lease) = self.lease.as_ref().filter(|_| self.job.is_done()) {
+            lease.get().end(py);
+        }
+        self.shared.raise(py, outcome).map(|ended| ended.is_some())
+    }
+
+    /// Calls the one `callback` at its end, before the group's next call.
+    fn _call_back(&self, py: Python<'_>, callback: Py<PyAny>) -> PyResult<()> {
+        self.shared.raise(py, self.shared.queue().check_process())?;
+        self.job.call_back(callback).map_or(Ok(()), |callback| callback.call0(py).map(drop))
+    }
+}

@@ -1,0 +1,77 @@
+"""The command that the package installs, and the examples under their launchers."""
+
+import os
+import re
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from conftest import HANG, Job
+
+import allhands
+
+EXAMPLES = Path(__file__).parent.parent / "examples"
+COMMAND = str(Path(sys.executable).with_name("allhands"))
+
+
+def run(*command: object, status: int = 0) -> str:
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, timeout=2 * HANG, check=False)
+    assert done.returncode == status, done.stdout + done.stderr
+    return done.stdout
+
+
+def test_the_command_passes_on_a_status_and_can_start_itself_again() -> None:
+    assert allhands.__version__ in run(COMMAND, "--version")
+    run(COMMAND, "run", "-n", 1, "--", "sh", "-c", "exit 7", status=7)
+    assert "tcp" in run(COMMAND, "bench", "--transport", "tcp", "--sizes", 8).lower()
+
+
+def test_the_numpy_example_survives_a_kill() -> None:
+    output = run(COMMAND, "run", "-n", 3, "--min-ranks", 2, "--", sys.executable, EXAMPLES / "survive.py", "--kill", 0)
+    assert output.count("lost [0]") == 2
+    assert "2 ranks finished with the weights [2.0, -3.0, 0.5]" in output
+
+
+@pytest.mark.parametrize("launcher", ["allhands", "torchrun"])
+def test_the_digits_example_learns(launcher: str) -> None:
+    meeting = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    torchrun = [sys.executable, "-m", "torch.distributed.run", *meeting, "--nproc-per-node=2"]
+    command = torchrun if launcher == "torchrun" else [COMMAND, "run", "-n", 2, "--", sys.executable]
+    output = run(*command, EXAMPLES / "digits.py")
+    found = re.search(r"2 ranks: (\d+) of 300", output)
+    assert found and int(found[1]) > 270, output
+
+
+def test_torchs_own_variables_serve_with_no_import_and_no_destroy(job: Job) -> None:
+    # As under torchrun, the launcher holds the store. Its own would listen on every interface.
+    listener = socket.create_server(("127.0.0.1", 0))
+    port = listener.getsockname()[1]
+    program = (
+        "import allhands.torch\n" * (torch.__version__ < "2.14")
+        + """
+import torch, torch.distributed as dist
+dist.init_process_group("allhands")
+data = torch.ones(1)
+dist.all_reduce(data, async_op=True).get_future().then(lambda _: print(data.item(), flush=True))
+"""
+    )
+
+    def body(rank: int) -> str | None:
+        if rank == 2:
+            store = torch.distributed.TCPStore("127.0.0.1", port, is_master=True, master_listen_fd=listener.detach())
+            job.await_mark("done0")
+            job.await_mark("done1")
+            del store
+            return None
+        os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), RANK=str(rank), WORLD_SIZE="2")
+        os.environ.update(TORCHELASTIC_USE_AGENT_STORE="True", TORCHELASTIC_RESTART_COUNT="0")
+        try:
+            return run(sys.executable, "-c", program)
+        finally:
+            job.mark(f"done{rank}")
+
+    with listener:
+        assert job.fork(3, body) == ["2.0\n", "2.0\n", None]
