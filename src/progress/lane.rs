@@ -21,11 +21,28 @@ const UNSTRIPED: usize = 4 * STRIPE;
 /// This fits a socket's first buffers, so a sender gets on to the next stream at once.
 const STRIPE: usize = 64 << 10;
 
+#[derive(Clone, Copy)]
+pub(super) enum Streams {
+    Own(usize),
+    /// Links that work side by side share so many, since further flows only crowd a card's queue.
+    Shared(usize),
+}
+
+impl Streams {
+    #[inline]
+    fn count(self) -> usize {
+        let (Self::Own(count) | Self::Shared(count)) = self;
+        count
+    }
+}
+
 pub(super) struct Transfer {
     pub buffer: Buffer,
     /// What has yet to move.
     pub range: Range<usize>,
     pub ticket: usize,
+    /// How many links between the same two hosts are at work, this one included.
+    pub siblings: u8,
 }
 
 pub(super) struct Queue {
@@ -55,9 +72,13 @@ impl Queue {
         self.transfers.push_back((if headed { HEAD } else { 0 }, transfer));
     }
 
-    /// Which of so many `streams` the next bytes take, and how many may.
+    /// Which of the `streams` the next bytes take, and how many may.
     #[inline]
-    fn stripe(&self, streams: usize) -> (usize, usize) {
+    fn stripe(&self, streams: Streams) -> (usize, usize) {
+        let streams = match (streams, self.transfers.front()) {
+            (Streams::Shared(count), Some((_, it))) => count.div_ceil(it.siblings.into()),
+            _ => streams.count(),
+        };
         match self.transfers.front() {
             _ if streams == 1 => (0, usize::MAX),
             Some((0, _)) if self.offset < UNSTRIPED => (0, UNSTRIPED - self.offset),
@@ -93,6 +114,7 @@ pub(super) struct Lane {
     link: Link,
     /// The further streams.
     more: Vec<Link>,
+    streams: Streams,
     /// The first stream whose bytes have not all left the host, when last seen.
     unsettled: usize,
     /// What is worth trying.
@@ -113,12 +135,13 @@ pub(super) struct Memory<'a, 'b> {
 }
 
 impl Lane {
-    pub fn new(link: Link, streams: usize) -> Self {
+    pub fn new(link: Link, streams: Streams) -> Self {
         Self {
             sends: Queue::new(),
             recvs: Queue::new(),
             link,
-            more: (1..streams).map(|_| Link::Pending).collect(),
+            more: (1..streams.count()).map(|_| Link::Pending).collect(),
+            streams,
             unsettled: 0,
             ready: Interest::BOTH,
             listed: false,
@@ -148,7 +171,7 @@ impl Lane {
     /// The streams that it waits on, and for what. With nothing queued, a lane that is `finishing`
     /// waits until what it has sent has left the host.
     pub fn awaited(&self, finishing: bool) -> impl Iterator<Item = (usize, Interest)> + use<> {
-        let next = |queue: &Queue| queue.transfers.front().map(|_| queue.stripe(self.streams()).0);
+        let next = |queue: &Queue| queue.transfers.front().map(|_| queue.stripe(self.streams).0);
         let (reads, settles) = (next(&self.recvs), finishing && self.is_idle());
         let writes = next(&self.sends).or(settles.then_some(self.unsettled));
         let streams = reads.into_iter().chain(writes.filter(|_| writes != reads));
@@ -159,7 +182,7 @@ impl Lane {
         // Until its head has been seen to agree, a peer may be sending less.
         let first = self.recvs.transfers.front().filter(|(head, _)| *head == 0);
         let promised =
-            first.map_or(0, |(_, it)| it.range.len()).min(self.recvs.stripe(self.streams()).1);
+            first.map_or(0, |(_, it)| it.range.len()).min(self.recvs.stripe(self.streams).1);
         for (index, interest) in self.awaited(finishing) {
             if interest.read {
                 self.stream(index).expect(promised);
@@ -231,7 +254,7 @@ impl Lane {
             _ => memory.output.front(range.clone()),
         };
         let head = &bytes_of(&mine.0)[HEAD - left..];
-        let (index, most) = self.sends.stripe(self.streams());
+        let (index, most) = self.sends.stripe(self.streams);
         let moved = self
             .stream(index)
             .send(head, &body[..body.len().min(most)])
@@ -251,7 +274,7 @@ impl Lane {
         let Some((left, Transfer { buffer, range, .. })) = self.recvs.transfers.front() else {
             return Ok(0);
         };
-        let (index, most) = self.recvs.stripe(self.streams());
+        let (index, most) = self.recvs.stripe(self.streams);
         let range = range.start..range.start + range.len().min(most);
         let link = if index == 0 { &mut self.link } else { &mut self.more[index - 1] };
         let head = &mut bytes_of_mut(&mut self.theirs.0)[HEAD - left..];

@@ -30,7 +30,7 @@ use crate::{
     },
 };
 use allhands_transports::{Link, host, shared::ShmSlots};
-use lane::Lane;
+use lane::{Lane, Streams};
 use linker::Linker;
 use std::sync::Arc;
 
@@ -185,10 +185,14 @@ impl Engine {
 
     fn socket_lane(&mut self, peer: usize) -> &mut Lane {
         let scope = &self.waiting.scope;
-        let usual =
-            if scope.member(peer).place == scope.member(scope.rank).place { 1 } else { STREAMS };
-        self.lanes[peer]
-            .get_or_insert_with(|| Lane::new(Link::Pending, self.streams.unwrap_or(usual)))
+        let ends = [peer, scope.rank].map(|rank| scope.member(rank));
+        let streams = match self.streams {
+            Some(count) => Streams::Own(count),
+            None if ends[0].place == ends[1].place => Streams::Own(1),
+            None if ends.iter().any(|end| end.contact.has_cards) => Streams::Own(STREAMS),
+            None => Streams::Shared(STREAMS),
+        };
+        self.lanes[peer].get_or_insert_with(|| Lane::new(Link::Pending, streams))
     }
 
     /// Lets a call use every lane and park on it without allocating.
@@ -245,7 +249,7 @@ impl Engine {
         let ((slots, waker, pipes), me) = (segment.split(&present), self.waiting.scope.rank);
         (self.slots, self.waiting.shared) = (Some(slots), Some(waker));
         for (&peer, pipe) in ranks.iter().filter(|&&rank| rank != me).zip(pipes) {
-            self.lanes[peer] = Some(Lane::new(Link::Shared(pipe), 1));
+            self.lanes[peer] = Some(Lane::new(Link::Shared(pipe), Streams::Own(1)));
         }
         self.make_room();
         Ok(ranks)

@@ -27,6 +27,8 @@ pub(crate) struct Steps<'a> {
     pub ticket: usize,
     /// Whether the output is too long for the caches, and what lands there is not read again.
     pub spills: bool,
+    /// How many links between two hosts are at work at once. Both ends must say the same.
+    pub siblings: u8,
 }
 
 impl<'a> Steps<'a> {
@@ -48,7 +50,7 @@ impl<'a> Steps<'a> {
         input: Option<Source<'a>>,
         output: Target<'a>,
     ) -> Self {
-        Self { engine, topology, input, output, ticket: 0, spills: false }
+        Self { engine, topology, input, output, ticket: 0, spills: false, siblings: 1 }
     }
 
     /// Starts a new phase, whose head names `plan` and a length that all its ranks know. The last
@@ -81,22 +83,22 @@ impl<'a> Steps<'a> {
     /// Queues a send. The range must stay as it is until the peer has it.
     #[inline]
     pub fn send(&mut self, to: usize, buffer: Buffer, range: Range<usize>) {
-        let phase = self.engine.phase;
-        self.lane(to).sends.push(phase, Transfer { buffer, range, ticket: usize::MAX });
+        let (phase, siblings) = (self.engine.phase, self.siblings);
+        self.lane(to).sends.push(phase, Transfer { buffer, range, ticket: usize::MAX, siblings });
     }
 
     /// Queues a send that [`wait`](Self::wait) waits for too, after which its range is free. A phase
     /// uses either this or [`send`](Self::send).
     pub fn send_stamped(&mut self, to: usize, buffer: Buffer, range: Range<usize>) {
-        let (phase, ticket) = (self.engine.phase, self.ticket);
-        self.lane(to).sends.push(phase, Transfer { buffer, range, ticket });
+        let (phase, ticket, siblings) = (self.engine.phase, self.ticket, self.siblings);
+        self.lane(to).sends.push(phase, Transfer { buffer, range, ticket, siblings });
     }
 
     /// Queues a receive.
     #[inline]
     pub fn recv(&mut self, from: usize, buffer: Buffer, range: Range<usize>) {
-        let (phase, ticket) = (self.engine.phase, self.ticket);
-        self.lane(from).recvs.push(phase, Transfer { buffer, range, ticket });
+        let (phase, ticket, siblings) = (self.engine.phase, self.ticket, self.siblings);
+        self.lane(from).recvs.push(phase, Transfer { buffer, range, ticket, siblings });
     }
 
     /// Sends a range of the input, at once if it is short and otherwise through the queue.

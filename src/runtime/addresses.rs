@@ -25,7 +25,7 @@ pub(crate) struct Contact {
     /// As `host:port`.
     pub addresses: Vec<String>,
     /// Whether those are cards that are all to be used, and not just ways to reach it.
-    has_cards: bool,
+    pub has_cards: bool,
     /// Whether it also listens on a Unix socket.
     pub has_socket: bool,
 }

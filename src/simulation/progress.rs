@@ -123,6 +123,7 @@ pub(crate) struct Steps<'a> {
     pub output: Target<'a>,
     pub ticket: usize,
     pub spills: bool,
+    pub siblings: u8,
 }
 
 impl<'a> Steps<'a> {
@@ -133,7 +134,7 @@ impl<'a> Steps<'a> {
         output: &'a mut [u8],
     ) -> Self {
         let (input, output) = (input.map(Bytes::Whole), Bytes::Whole(output));
-        Self { engine, topology, input, output, ticket: 0, spills: false }
+        Self { engine, topology, input, output, ticket: 0, spills: false, siblings: 1 }
     }
 
     pub fn over<'b>(&'b mut self, input: Option<&'b [u8]>, output: &'b mut [u8]) -> Steps<'b> {

@@ -16,16 +16,14 @@ mod window;
 pub(crate) use layout::Shape;
 
 use super::{Buffer, Flow, Kernel, Plan, Reduction, Spans, Steps, shapes::block, source};
-use crate::types::{Format, Scalar, mix};
+use crate::types::{Format, Scalar, Scheme, mix};
 use layout::{GENERATIONS, Layout, Piece, Store};
 use schedule::{Step, owners};
-use std::ops::Range;
+use std::{ops::Range, time::Duration};
 use window::Window;
 
 /// The most scratch that transfers land in, which is enough for 2 GB/s at 2 ms.
 const CELLS: usize = 4 << 20;
-/// Bytes a microsecond, at 100 Gbit/s.
-const FAST_PATH: usize = 12_500;
 
 /// What is kept from call to call, so that a warm one allocates nothing.
 #[derive(Default)]
@@ -52,6 +50,8 @@ struct Pipeline<'a, 'b> {
     origin: usize,
     /// Changes with each use, for random rounding.
     seed: u64,
+    /// The byte of the scratch that receipts use, if the first host of a chain needs them for its pace.
+    receipt: Option<usize>,
 }
 
 /// One channel's part of a batch.
@@ -115,7 +115,8 @@ pub(crate) async fn run(
             let left = count - 1 - index;
             for block in blocks(current).filter(|block| block.kept.is_some()) {
                 if reduces && index < schedule.len() {
-                    pipeline.reduce(block, &schedule[index], index + 1 == schedule.len()).await?;
+                    let ends = [index == 0, index + 1 == schedule.len()];
+                    pipeline.reduce(block, &schedule[index], ends).await?;
                     continue;
                 }
                 if left + 1 == schedule.len() {
@@ -130,6 +131,7 @@ pub(crate) async fn run(
     }
     pipeline.retire(pipeline.window.len()).await?;
     steps.engine.kept = Some(kept);
+    steps.siblings = 1;
     steps.finish().await
 }
 
@@ -164,8 +166,21 @@ impl<'a, 'b> Pipeline<'a, 'b> {
         let [sums, results] =
             [sums, plan.wire.unwrap_or(own)].map(|format| Store { format, scratch: None });
         let partials = plan.wire.unwrap_or(sums.format);
-        let mut this =
-            Self { steps, layout, window, kernel, own, partials, sums, results, origin, seed };
+        steps.siblings = layout.channels.try_into().unwrap_or(u8::MAX);
+        let receipt = None;
+        let mut this = Self {
+            steps,
+            layout,
+            window,
+            kernel,
+            own,
+            partials,
+            sums,
+            results,
+            origin,
+            seed,
+            receipt,
+        };
 
         // A store is the output itself wherever that has the right format and order.
         let (blocks, mut end) = (this.led() * layout.batches.min(GENERATIONS), 0);
@@ -187,22 +202,21 @@ impl<'a, 'b> Pipeline<'a, 'b> {
             |count| operands * sums.format.bytes(count).max(own.bytes(count)).next_multiple_of(64);
         let cells =
             room(blocks * layout.block()).min(CELLS).max(room(layout.piece.min(layout.block())));
-        let pace = plan.depth.saturating_mul(plan.piece).max(this.path_capacity());
-        this.window.open(end..end + cells, pace, this.steps.ticket);
-        this.steps.reserve(end + cells)?;
+        let pace = plan.depth.saturating_mul(plan.piece);
+        let is_chain = plan.scheme == Scheme::Ring && matches!(shape, Shape::Root(_));
+        this.receipt = (is_chain && bytes > pace).then_some(end + cells);
+        this.window.open(end..end + cells, pace, this.round_trip(), this.steps.ticket);
+        this.steps.reserve(end + cells + usize::from(is_chain))?;
         Ok(this)
     }
 
-    /// A channel's share of what a fast path to the next host holds in a round trip. A lower pace would
-    /// leave that idle. Ranks need not agree on it.
-    fn path_capacity(&self) -> usize {
+    /// To the next host, or zero.
+    fn round_trip(&self) -> Duration {
         let (layout, topology) = (&self.layout, self.steps.topology);
         let leads = |&channel: &usize| layout.leader(topology.home(), channel) == topology.all.me;
         let next = (topology.home() + 1) % topology.hosts.len();
-        (0..layout.channels).find(leads).filter(|_| topology.multi_host).map_or(0, |channel| {
-            let micros = self.steps.round_trip(layout.leader(next, channel)).as_micros() as usize;
-            micros * FAST_PATH / layout.channels
-        })
+        let channel = (0..layout.channels).find(leads).filter(|_| topology.multi_host);
+        channel.map_or(Duration::ZERO, |it| self.steps.round_trip(layout.leader(next, it)))
     }
 
     fn gathers(&self) -> bool {

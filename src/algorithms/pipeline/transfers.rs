@@ -46,7 +46,12 @@ impl Pipeline<'_, '_> {
     }
 
     /// A step of the reduce-scatter. It starts from the end, since the next step sends that on.
-    pub(super) async fn reduce(&mut self, block: Block<'_>, step: &Step, is_last: bool) -> Flow {
+    pub(super) async fn reduce(
+        &mut self,
+        block: Block<'_>,
+        step: &Step,
+        [is_first, is_last]: [bool; 2],
+    ) -> Flow {
         let ([ahead, behind], number) = (self.neighbours(block, step.distance), block.number());
         let ranks = if is_last { self.steps.topology.all.size() } else { 1 };
         let (far, near) = (self.remote(block, step.far.clone()), self.remote(block, step.near()));
@@ -60,7 +65,12 @@ impl Pipeline<'_, '_> {
             let (landing, encoded) =
                 (cell.1.start..cell.1.start + awaited, cell.1.start + gap..cell.1.end);
             let mut outgoing = reads.clone();
-            self.begin(Unit { cell, reads, writes, task: Task::Add { ranks }, awaited }).await?;
+            // The first host of a chain receives nothing else that could pace it.
+            let receipt = self.receipt.filter(|_| is_first);
+            let task = Task::Add { ranks, receipt_for: receipt.map(|_| behind) };
+            let receipt = receipt.filter(|_| leaving > 0);
+            let awaited = if receipt.is_some() { leaving } else { awaited };
+            self.begin(Unit { cell, reads, writes, task, awaited }).await?;
             if let Some(sent) = sent {
                 if encodes {
                     let sums = std::mem::replace(&mut outgoing, Area(Scratch, encoded));
@@ -74,6 +84,9 @@ impl Pipeline<'_, '_> {
             }
             if received.is_some() {
                 self.steps.recv(behind, Scratch, landing);
+            }
+            if let Some(at) = receipt {
+                self.steps.recv(ahead, Scratch, at..at + 1);
             }
         }
         Ok(())
@@ -163,6 +176,7 @@ impl Pipeline<'_, '_> {
         for _ in 0..count {
             let Some((ticket, unit)) = self.window.pop() else { break };
             self.steps.wait(ticket).await?;
+            self.window.arrived(unit.awaited);
             // An empty buffer need not be aligned.
             if !unit.writes.1.is_empty() {
                 self.perform(unit);
@@ -175,7 +189,10 @@ impl Pipeline<'_, '_> {
         let sums = self.sums.format;
         match task {
             Task::None => {}
-            Task::Add { ranks } => {
+            Task::Add { ranks, receipt_for } => {
+                if let Some((sender, at)) = receipt_for.zip(self.receipt) {
+                    self.steps.send_stamped(sender, Scratch, at..at + 1);
+                }
                 let landing = cell.1.start
                     ..cell.1.start + self.partials.bytes(writes.1.len() / sums.bytes(1));
                 self.add((landing, self.partials), writes, ranks);
