@@ -19,6 +19,7 @@ mod algorithms;
 pub mod blocking;
 mod bootstrap;
 mod group;
+mod links;
 mod monitor;
 #[cfg(feature = "parameter-server")]
 pub mod parameter_server;
@@ -30,6 +31,7 @@ pub mod round;
 mod runtime;
 #[cfg(test)]
 mod simulation;
+mod status;
 pub mod stragglers;
 pub mod testing;
 mod topology;
@@ -69,11 +71,22 @@ pub mod internal {
         types::{Algorithm, Tuning},
     };
 
+    /// Asking a running job what it is doing.
+    pub mod status {
+        pub use crate::status::{Call, Health, Presence, Query, Rank, Report, ask_host, ask_store};
+    }
+
+    /// Testing the links between hosts.
+    pub mod links {
+        pub use crate::links::{Fault, Host, Link, Survey, Tester};
+    }
+
     /// Entry points for every parser of outside bytes.
     pub mod fuzzing {
         pub use crate::{
             bootstrap::fuzz as check_in, monitor::fuzz as monitor,
             progress::mailbox::fuzz as messages, runtime::handshake::fuzz as handshake,
+            status::fuzz as status,
         };
     }
 

@@ -32,3 +32,8 @@ fn no_bytes_make_the_monitor_panic() {
 fn no_bytes_make_an_inbox_panic_or_outgrow_them() {
     inputs(4).take(2000).for_each(|bytes| fuzzing::messages(&bytes));
 }
+
+#[test]
+fn no_bytes_make_a_status_report_panic() {
+    inputs(5).for_each(|bytes| fuzzing::status(&bytes));
+}

@@ -1,22 +1,29 @@
-//! The `allhands` command: launch a job, serve a store, run benchmarks.
+//! The `allhands` command: launch a job, ask what it is doing, serve a store, run benchmarks.
 //!
 //! It is a library only so that the Python package can carry it too. Nothing here is promised.
 
 mod bench;
 mod run;
+mod status;
 mod store;
+mod text;
 
 use clap::Parser;
 use std::io::{self, Write};
 use std::{env, ffi::OsString, fmt::Display, process::ExitCode, sync::OnceLock};
 use tracing_subscriber::filter::LevelFilter;
 
-/// Launch a job, serve a store, or run benchmarks.
+/// The exit status when a job is stuck or a link is faulty. 1 is an error, and 2 a wrong usage.
+const TROUBLE: u8 = 3;
+
+/// Launch a job, ask what it is doing, serve a store, or run benchmarks.
 #[derive(Parser)]
 #[command(name = "allhands", version)]
 enum Command {
     /// Start a program as the ranks of a job, and watch over them.
     Run(run::Options),
+    /// Ask a running job what it is doing, and whom it is waiting for.
+    Status(status::Options),
     /// Serve the HTTP store until interrupted.
     Store(store::Options),
     /// Time collectives and check their results.
@@ -38,6 +45,7 @@ pub fn main(host: Vec<OsString>, arguments: Vec<OsString>) -> ExitCode {
     warnings.with_target(false).with_writer(io::stderr).log_internal_errors(false).init();
     let outcome = match Command::parse_from([&"allhands".into()].into_iter().chain(arguments)) {
         Command::Run(options) => run::main(&options),
+        Command::Status(options) => status::main(&options),
         Command::Store(options) => store::main(&options),
         Command::Bench(options) => bench::main(&options),
         Command::Reaper => Ok(run::reaper::main()),

@@ -3,7 +3,7 @@
 
 use allhands::internal::{fuzzing::*, recording};
 
-const PARSERS: &[fn(&[u8])] = &[handshake, check_in, monitor, messages, recording::fuzz];
+const PARSERS: &[fn(&[u8])] = &[handshake, check_in, monitor, messages, recording::fuzz, status];
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     if let Some((&choice, rest)) = bytes.split_first() {

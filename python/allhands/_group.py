@@ -24,6 +24,8 @@ class Settings(TypedDict, total=False):
     interface: str
     advertise: str
     secret: str
+    encrypt: bool
+    tls: tuple[str | os.PathLike[str], str | os.PathLike[str], str | os.PathLike[str]]
     timeout: float
     connect_timeout: float
     liveness_timeout: float

@@ -13,11 +13,16 @@ use pyo3::{
     prelude::*,
     types::{PyBytes, PyDict, PyString},
 };
-use std::{pin::Pin, sync::Arc};
+use std::{
+    path::PathBuf,
+    pin::Pin,
+    sync::{Arc, Weak},
+};
 
-/// An object with `set`, `get` and `delete`.
+/// An object with `set`, `get` and `delete`. It serves only while the group forms, so that no thread of
+/// ours enters Python later, when that may be shutting down.
 struct PythonStore {
-    object: Arc<Py<PyAny>>,
+    object: Weak<Py<PyAny>>,
     location: String,
 }
 
@@ -29,10 +34,11 @@ impl PythonStore {
     ) -> std::result::Result<T, StoreError> {
         let object = self.object.clone();
         let attempt = move || {
+            let object = object.upgrade()?;
             Python::try_attach(|py| call(object.bind(py)).map_err(|error| error.to_string()))
         };
         let outcome = tokio::task::spawn_blocking(attempt).await.ok().flatten();
-        outcome.unwrap_or_else(|| Err("Python is shutting down".into())).map_err(|text| {
+        outcome.unwrap_or_else(|| Err("it is no longer in use".into())).map_err(|text| {
             StoreError::new(StoreErrorKind::Invalid, format_args!("{}: {text}", self.location))
         })
     }
@@ -76,6 +82,11 @@ fn set(builder: Builder, name: &str, value: &Bound<'_, PyAny>) -> Result<Builder
         "timeout" => builder.timeout(time()?),
         "connect_timeout" => builder.connect_timeout(time()?),
         "liveness_timeout" => builder.liveness_timeout(time()?),
+        "encrypt" => builder.encrypt(value.extract()?),
+        "tls" => {
+            let (cert, key, ca): (PathBuf, PathBuf, PathBuf) = value.extract()?;
+            builder.tls(cert, key, ca)
+        }
         "reproducible" => builder.reproducible(value.extract()?),
         "check_labels" => builder.check_labels(value.extract()?),
         "min_size" => builder.min_size(value.extract()?),
@@ -106,6 +117,7 @@ pub fn form(
                 other => other,
             })?;
         }
+        let mut kept = None;
         let forming: Forming = match store {
             None => Box::pin(builder.form()),
             Some(url) if url.is_instance_of::<PyString>() => match url.extract::<String>()? {
@@ -114,7 +126,8 @@ pub fn form(
             },
             Some(object) => {
                 let location = object.str()?.extract()?;
-                Box::pin(builder.connect(PythonStore { object: object.unbind().into(), location }))
+                let object = Arc::downgrade(kept.insert(Arc::new(object.unbind())));
+                Box::pin(builder.connect(PythonStore { object, location }))
             }
         };
         Result::Ok(error.py().detach(|| wait::finish(forming, None))??)

@@ -162,6 +162,19 @@ def test_a_wrong_setting_is_named(setting: Any) -> None:
     assert caught.value.kind == "Setting" and "hidden" not in str(caught.value)
 
 
+def test_encryption_works_with_a_secret_and_is_refused_without(job: Job) -> None:
+    def body(group: Group) -> int:
+        total = bytearray([group.rank + 1])
+        group.allreduce(total)
+        return total[0]
+
+    assert job.groups(2, body, secret="ours", encrypt=True, transport="tcp") == [3, 3]
+    with pytest.raises(Error, match="ALLHANDS_SECRET"):
+        Group.connect(job.store, 0, 2, encrypt=True)
+    with pytest.raises(Error, match="absent"):
+        Group.connect(job.store, 0, 2, tls=(job.folder / "absent",) * 3)
+
+
 def test_a_buffer_can_be_resized_after_the_wait_and_not_before(job: Job) -> None:
     def body(group: Group) -> None:
         if group.rank == 1:

@@ -1,10 +1,12 @@
 """The command that the package installs, and the examples under their launchers."""
 
+import json
 import os
 import re
 import socket
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -43,6 +45,28 @@ def test_the_digits_example_learns(launcher: str) -> None:
     output = run(*command, EXAMPLES / "digits.py")
     found = re.search(r"2 ranks: (\d+) of 300", output)
     assert found and int(found[1]) > 270, output
+
+
+def test_status_names_the_rank_that_hangs_under_torchrun(tmp_path: Path) -> None:
+    (tmp_path / "hang.py").write_text("""
+import time, torch, torch.distributed as dist, allhands.torch
+dist.init_process_group("allhands")
+dist.all_reduce(torch.ones(1))
+time.sleep(600) if dist.get_rank() == 1 else dist.all_reduce(torch.ones(1))
+""")
+    meeting = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    command = [sys.executable, "-m", "torch.distributed.run", *meeting, "--nproc-per-node=2", "hang.py"]
+    with subprocess.Popen(command, cwd=tmp_path) as launcher:
+        try:
+            ask = [COMMAND, "status", "--json", "--stuck-after=1s", f"--pid={launcher.pid}"]
+            deadline, answer = time.monotonic() + HANG, ""
+            while "has not entered allreduce" not in answer:
+                assert time.monotonic() < deadline and launcher.poll() is None, answer
+                time.sleep(1)
+                answer = subprocess.run(ask, capture_output=True, text=True, check=False).stdout
+            assert json.loads(answer)["suspects"] == [1]
+        finally:
+            launcher.terminate()
 
 
 def test_torchs_own_variables_serve_with_no_import_and_no_destroy(job: Job) -> None:

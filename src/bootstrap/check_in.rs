@@ -6,6 +6,7 @@ use crate::{
     rendezvous::Backoff,
     runtime::roster::{Member, Roster},
     runtime::{Contact, DialError, Id, Incoming, Service::CheckIn, frame},
+    status::Desk,
     types::error::{listed, ranks},
 };
 use allhands_transports::{Connection, WriteHalf, tcp};
@@ -14,7 +15,10 @@ use std::{
     collections::{BTreeMap, BTreeSet},
     io,
     pin::pin,
-    sync::atomic::{AtomicBool, Ordering::Relaxed},
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
     time::{Duration, Instant},
 };
 use tokio::{
@@ -34,13 +38,23 @@ const MEDDLED: &str =
 
 pub(super) async fn check_in(
     client: RendezvousClient,
+    desk: Arc<Desk>,
     rank: usize,
     arrival: Arrival,
 ) -> Result<Roster> {
-    if rank == 0 { host(&client, arrival).await } else { attend(&client, rank, arrival).await }
+    if rank == 0 {
+        host(&client, desk, arrival).await
+    } else {
+        attend(&client, &desk, rank, arrival).await
+    }
 }
 
-async fn attend(client: &RendezvousClient, rank: usize, arrival: Arrival) -> Result<Roster> {
+async fn attend(
+    client: &RendezvousClient,
+    desk: &Desk,
+    rank: usize,
+    arrival: Arrival,
+) -> Result<Roster> {
     let (contact, (process, mut stream)) = loop {
         let (contact, stream) = client.find_rank_0(CheckIn, rank, &arrival).await?;
         // With no greeting, the record is an old one, or the connection broke.
@@ -55,6 +69,7 @@ async fn attend(client: &RendezvousClient, rank: usize, arrival: Arrival) -> Res
             break (contact, greeted);
         }
     };
+    desk.checked_in_with(&contact);
     let roster = loop {
         let (mut reader, mut writer) = stream.into_split();
         let give_up = async {
@@ -130,6 +145,7 @@ fn exited(rank: usize, process: &str) -> Error {
 
 /// Who has come, and what is wrong with them.
 struct Registrations {
+    desk: Arc<Desk>,
     size: usize,
     members: BTreeMap<usize, Vec<Member>>,
     /// The way back to each process, and the number of that connection.
@@ -158,6 +174,7 @@ impl Registrations {
         if let Some(text) = complaint {
             self.complaint.get_or_insert(Error::new(ErrorKind::Setting, text).blaming(vec![rank]));
         }
+        self.desk.set_guest(rank, true);
         self.members.entry(rank).or_default().push(arrival.member);
     }
 
@@ -166,6 +183,7 @@ impl Registrations {
         members.retain(|member| member.contact.id != id);
         if members.is_empty() {
             self.members.remove(&rank);
+            self.desk.set_guest(rank, false);
         }
         self.guests.remove(&id);
     }
@@ -214,11 +232,11 @@ fn advice(client: &RendezvousClient) -> String {
     )
 }
 
-async fn host(client: &RendezvousClient, arrival: Arrival) -> Result<Roster> {
+async fn host(client: &RendezvousClient, desk: Arc<Desk>, arrival: Arrival) -> Result<Roster> {
     let members = BTreeMap::from([(0, vec![arrival.member.clone()])]);
     let (guests, broken, complaint) = Default::default();
     let mut registrations =
-        Registrations { size: arrival.size, members, guests, broken, complaint };
+        Registrations { desk, size: arrival.size, members, guests, broken, complaint };
     let (mut incoming, process) =
         (client.endpoint.tcp.open(client.service(CheckIn)), arrival.member.process());
     let meddled = AtomicBool::new(false);

@@ -15,6 +15,7 @@ use crate::{
         Runtime,
         roster::{MAX_SIZE, Member, Roster},
     },
+    status::Desk,
     types::settings::{self, Settings},
 };
 use allhands_transports::host;
@@ -41,6 +42,7 @@ pub(crate) struct Request {
 /// The others, as they have been found.
 pub(crate) struct Meeting {
     pub runtime: Runtime,
+    pub desk: Arc<Desk>,
     pub roster: Roster,
     /// For a newcomer: each member's rank in the group that it joins.
     pub former: Option<Vec<Option<usize>>>,
@@ -86,6 +88,15 @@ impl Request {
         Ok(request)
     }
 
+    pub fn size(&self) -> usize {
+        self.size
+    }
+
+    /// False if this rank serves the store, which it does only while the job forms.
+    pub fn store_lasts(&self) -> bool {
+        self.launcher.is_none_or(|(_, port)| port.is_none())
+    }
+
     /// Adds where the rank and size came from.
     pub fn explain(&self, error: Error) -> Error {
         let Self { rank, size, launcher: Some((family, _)), .. } = self else { return error };
@@ -122,6 +133,7 @@ impl Request {
         loop {
             let runtime = Runtime::start(settings, store.is_some())?;
             let endpoint = runtime.endpoint();
+            let desk = Desk::open(endpoint, &settings.job, rank, if joins { 0 } else { size });
             let mut member = Member::local(endpoint.contact().clone(), settings);
             member.home = if joins { settings.replaces } else { Some(rank) };
             let arrival = Arrival::new(size, member, settings);
@@ -146,9 +158,10 @@ impl Request {
                         None => continue,
                     }
                 }
-                Some(client) if size > 1 => {
-                    (endpoint.run(check_in::check_in(client, rank, arrival)).await?, None)
-                }
+                Some(client) if size > 1 => (
+                    endpoint.run(check_in::check_in(client, desk.clone(), rank, arrival)).await?,
+                    None,
+                ),
                 None if size > 1 => {
                     return Err(Error::new(
                         ErrorKind::Setting,
@@ -159,7 +172,7 @@ impl Request {
                     (Roster { id: crate::runtime::random()?, members: vec![arrival.member] }, None)
                 }
             };
-            return Ok((Meeting { runtime, roster, former }, server));
+            return Ok((Meeting { runtime, desk, roster, former }, server));
         }
     }
 }

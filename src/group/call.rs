@@ -53,6 +53,7 @@ impl Group {
         if scope.has_failed() || !scope.activities.is_idle() || !scope.is_ours() {
             return Err(self.refuse(operation));
         }
+        scope.activities.count(bytes);
         if operation.is_message() {
             scope.activities.hold();
         } else {

@@ -9,6 +9,7 @@ use crate::{
     progress::{Engine, Fault, Flow, SegmentSetup, Topology, Waiting, mailbox::Queues},
     rendezvous::Store,
     runtime::{Id, Runtime, roster::Roster},
+    status::{Desk, Notice},
     stragglers::Recorder,
     types::{
         settings::Settings,
@@ -32,9 +33,12 @@ const RECORD_EVERY: Duration = Duration::from_millis(250);
 #[derive(Clone)]
 pub(super) struct ProcessContext {
     pub runtime: Arc<Runtime>,
+    pub desk: Arc<Desk>,
     pub settings: Arc<Settings>,
     /// Under the job's prefix. A group made from another has none.
     pub store: Option<Arc<dyn Store>>,
+    /// Whether the store is still there once the job has formed.
+    pub store_lasts: bool,
     /// All the processes that may compete for cores: those of the group that was split, if any.
     pub census: Arc<Roster>,
     /// For each of the job's ranks, the first with which it shares memory.
@@ -52,12 +56,22 @@ impl ProcessContext {
 impl Group {
     pub(crate) async fn form(request: Request, blocking: bool) -> Result<Self> {
         let formed = async {
-            let (Meeting { runtime, roster, former }, _server) = request.meet().await?;
+            let (Meeting { runtime, desk, roster, former }, _server) = request.meet().await?;
             let (roster, settings) = (Arc::new(roster), request.settings.clone());
             let (runtime, store, window) =
                 (Arc::new(runtime), request.store.clone(), settings.timeout);
             let (census, leaders) = (roster.clone(), Arc::default());
-            let context = ProcessContext { runtime, settings, store, census, leaders, blocking };
+            let store_lasts = request.store_lasts();
+            let context = ProcessContext {
+                runtime,
+                desk,
+                settings,
+                store,
+                store_lasts,
+                census,
+                leaders,
+                blocking,
+            };
             let mut group = Self::of_job(context, roster.clone(), former.as_deref())?;
             let Some(former) = former else { return group.connect().await.map(|()| group) };
             // Nothing says how long the welcome lay unread.
@@ -89,7 +103,9 @@ impl Group {
         let newcomers = (0..roster.members.len()).filter(is_new).collect();
         let leaders = (0..roster.members.len()).collect();
         let monitor = Monitor::new(endpoint.clone(), roster, rank, former.is_none());
-        Ok(Self::new(ProcessContext { leaders, ..context }, Membership::of_job(monitor, newcomers)))
+        let membership = Membership::of_job(monitor, newcomers);
+        context.desk.follow(&membership.monitor);
+        Ok(Self::new(ProcessContext { leaders, ..context }, membership))
     }
 
     /// A group of these `ranks` of this one, which is ready at once. Only its members take part, and
@@ -154,6 +170,7 @@ impl Group {
                 label: None,
             },
             recorder: None,
+            notice: None,
             number: 0,
             next: Options::default(),
             offsets: Default::default(),
@@ -189,7 +206,11 @@ impl Group {
         outcome?;
         let known = self.lineage.known.clone();
         self.open(async {})?;
-        let scope = self.scope().clone();
+        let (scope, context) = (self.scope().clone(), &self.context);
+        let store = context.store.clone().filter(|_| context.store_lasts && scope.rank == 0);
+        let post =
+            |store| Box::new(Notice::post(context.runtime.clone(), store, &scope.monitor.roster));
+        self.notice = store.map(post);
         let former = |rank| match &known {
             Some((job, members)) => {
                 let before = job.rank_of(scope.member(rank).contact.id)?;
@@ -248,8 +269,11 @@ impl Group {
             scope.is_whole_job() && Arc::ptr_eq(&self.context.census, &scope.monitor.roster);
         let (rank, size, folder) = (self.rank(), self.size(), settings.record.as_deref());
         let recorder = Recorder::new(rank, size, settings.stragglers, folder, scope.id, is_root);
-        let recorder = recorder
+        let mut recorder = recorder
             .map_err(|error| Error::from(error).during("cannot write to ALLHANDS_RECORD"))?;
+        if let Some(journal) = recorder.as_mut().and_then(|it| it.watch(scope.clone())) {
+            let _ = scope.journal.set(journal);
+        }
         if let Some(flush) = recorder.as_ref().and_then(Recorder::flusher).map(Arc::new) {
             scope.spawn(async move {
                 loop {

@@ -114,12 +114,16 @@ impl Mailbox {
             let title = scope.title(operation.name(), self.caller.label.as_ref());
             return Err(scope.poisoned(&title, Duration::ZERO));
         }
+        if operation != Operation::Send {
+            scope.activities.count_mail(0);
+        }
         Ok(Caller { operation: operation.name(), ..self.caller.clone() })
     }
 
     /// Like [`Group::send`].
     pub async fn send<T: Data>(&self, data: &[T], to: usize, tag: u32) -> Result<()> {
         let caller = self.begin::<T>(Operation::Send, Some(to))?;
+        self.queues.scope.activities.count_mail(size_of_val(data));
         let outgoing = (to, Header::of(data, tag), cast_slice(data));
         self.queues.lend(Some(outgoing), None)?.wait(&caller).await.map(drop)
     }
@@ -247,6 +251,7 @@ impl Mailbox {
         B: Deref<Target = [T]> + Send + 'static,
     {
         let caller = self.begin::<T>(Operation::Send, Some(to))?;
+        self.queues.scope.activities.count_mail(size_of_val::<[T]>(&data));
         let posted = self.queues.start_send(to, Header::of(&data, tag), Box::new(data))?;
         Ok(Started::message(posted, caller, |_, buffer| buffer.downcast().ok().map(|it| *it)))
     }

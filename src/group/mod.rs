@@ -34,6 +34,7 @@ use crate::{
     monitor::{Evidence, Limit, Membership, Scope},
     progress::{Engine, Scratch, Topology, mailbox::Queues},
     runtime::{Id, roster::Roster},
+    status::Notice,
     stragglers::Recorder,
     types::Label,
 };
@@ -77,8 +78,9 @@ use std::{
 ///
 /// # Leaving
 ///
-/// Dropping the group says goodbye and does not wait. A job needs no closing barrier: a rank may
-/// exit as soon as its last call has returned.
+/// Dropping the group says goodbye and waits for no other rank. Rank 0 takes up to 250 ms to remove
+/// its record from the store. A job needs no closing barrier: a rank may exit as soon as its last
+/// call has returned.
 pub struct Group {
     pub(crate) engine: Engine,
     pub(crate) recorder: Option<Box<Recorder>>,
@@ -102,6 +104,8 @@ pub struct Group {
     /// The goodbye goes out before the context lets go of the runtime.
     membership: Arc<Membership>,
     context: ProcessContext,
+    /// Its drop may wait a little, and so comes after the goodbye.
+    notice: Option<Box<Notice>>,
 }
 
 /// What holds for a call that is given no options.
@@ -206,6 +210,9 @@ impl Group {
         if let Some(join_queue) = self.lineage.join_queue.take() {
             runtime.endpoint().run(join_queue.close().map(Ok)).await?;
         }
+        if let Some(removal) = self.notice.take().and_then(|notice| notice.withdraw()) {
+            runtime.endpoint().run(removal.map(Ok)).await?;
+        }
         drop(self);
         if let Some(runtime) = Arc::into_inner(runtime) {
             runtime.stop().await;
@@ -228,7 +235,7 @@ impl Drop for Group {
     fn drop(&mut self) {
         if !self.scope().is_ours() {
             // Its thread is not in this process, and may have held a lock.
-            return std::mem::forget(self.worker.take());
+            return std::mem::forget((self.worker.take(), self.notice.take()));
         }
         self.scope().close();
         self.queues.close();

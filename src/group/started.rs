@@ -54,18 +54,19 @@ impl<T> Outcome<T> {
 }
 
 /// Tells the monitor that the started calls hold this rank up.
-pub(super) struct Attendance(Arc<Queue>);
+pub(super) struct Attendance(Arc<Queue>, std::time::Instant);
 
 impl Attendance {
     pub fn new(queue: Arc<Queue>) -> Self {
         queue.scope.attendants.iter().for_each(|count| _ = count.fetch_add(1, Relaxed));
-        Self(queue)
+        Self(queue, std::time::Instant::now())
     }
 }
 
 impl Drop for Attendance {
     fn drop(&mut self) {
         self.0.scope.attendants.iter().for_each(|count| _ = count.fetch_sub(1, Relaxed));
+        self.0.scope.activities.waits.add_call(self.1.elapsed());
     }
 }
 

@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use crate::stragglers::tally::{Table, nanos};
-use crate::stragglers::{Recorder, Report};
+use crate::stragglers::tally::nanos;
+use crate::stragglers::{Recorder, Report, Share};
 use crate::types::signature::Operation;
 use crate::{Error, ErrorKind, Group, Result};
 
@@ -24,7 +24,7 @@ impl<'a> Paused<'a> {
         let Some(recorder) = &mut self.recorder else { return Ok(()) };
         let batch = recorder.take_batch();
         if !batch.is_empty() {
-            let mut parts = vec![0; batch.len()];
+            let mut parts = vec![[0; 2]; batch.len()];
             self.group.alltoall(&batch, &mut parts).await?;
             recorder.tally_share(&parts);
         }
@@ -49,13 +49,13 @@ impl<'a> Paused<'a> {
         let damaged = |error| {
             Error::new(ErrorKind::Corrupt, format!("cannot merge the straggler tables: {error}"))
         };
-        let tables = self.recorder.as_ref().map_or(&[][..], |recorder| recorder.tables());
-        let mine = postcard::to_stdvec(tables).map_err(damaged)?;
+        let share = self.recorder.as_ref().map(|recorder| recorder.share()).unwrap_or_default();
+        let mine = postcard::to_stdvec(&share).map_err(damaged)?;
         let shares = self.group.gatherv(&mine, 0).await?;
         if self.group.rank() != 0 {
             return self.group.broadcast_value(None, 0).await;
         }
-        let shares = shares.iter().map(postcard::from_bytes::<Vec<Table>>);
+        let shares = shares.iter().map(postcard::from_bytes::<Share>);
         let shares = shares.collect::<postcard::Result<Vec<_>>>().map_err(damaged)?;
         let report = self.recorder.as_ref().map(|recorder| recorder.report(&shares));
         self.group.broadcast_value(Some(&report.unwrap_or_default()), 0).await

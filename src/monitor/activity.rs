@@ -1,7 +1,10 @@
 //! What a group's data path publishes for the monitor. No lock is on a call's path until it parks.
 
 use super::group::{Activity, Limit};
-use crate::types::{Label, signature::Signature};
+use crate::{
+    stragglers::Waits,
+    types::{Label, signature::Signature},
+};
 use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 use std::{
     collections::BTreeMap,
@@ -10,6 +13,7 @@ use std::{
         Ordering::{Acquire, Relaxed, Release},
         fence,
     },
+    time::Instant,
 };
 
 const HISTORY: u64 = 16;
@@ -25,6 +29,8 @@ pub(crate) struct Parked {
     pub label: Option<Label>,
     /// In the group's numbering.
     pub awaited: Vec<usize>,
+    /// When it first parked, and when last.
+    pub times: Option<[Instant; 2]>,
 }
 
 /// A send or receive that somebody waits for.
@@ -32,6 +38,8 @@ pub(crate) struct Parked {
 pub(crate) struct MessageWait {
     pub operation: &'static str,
     pub tag: Option<u32>,
+    /// The one rank that it receives from.
+    pub sender: Option<usize>,
     /// Whether any rank could end it, in which case it holds up nobody in particular.
     pub is_open: bool,
     pub limit: Limit,
@@ -45,14 +53,47 @@ pub(crate) struct Activities {
     current: AtomicU64,
     entered: AtomicU64,
     limit: AtomicU64,
+    /// The bytes of the owner's calls, and how many of those were messages.
+    bytes: AtomicU64,
+    held: AtomicU64,
     /// Call k is at k % HISTORY, and is complete before `entered` passes k.
     history: [[AtomicU64; 4]; HISTORY as usize],
     /// With the value of `current` that it belongs to.
     parked: Mutex<(u64, Parked)>,
     messages: Mutex<BTreeMap<u64, MessageWait>>,
+    /// The messages of mailboxes, which have many writers, and their bytes.
+    mailed: [AtomicU64; 2],
+    pub waits: Waits,
 }
 
 impl Activities {
+    pub(super) fn new(waits: Waits) -> Self {
+        Self { waits, ..Self::default() }
+    }
+
+    /// Counts the bytes of one of the owner's calls.
+    #[inline]
+    pub fn count(&self, bytes: usize) {
+        self.bytes.store(self.bytes.load(Relaxed).wrapping_add(bytes as u64), Relaxed);
+    }
+
+    /// Counts a message of a mailbox, from any thread.
+    pub fn count_mail(&self, bytes: usize) {
+        self.mailed[0].fetch_add(1, Relaxed);
+        self.mailed[1].fetch_add(bytes as u64, Relaxed);
+    }
+
+    pub(super) fn entered(&self) -> u64 {
+        self.entered.load(Relaxed)
+    }
+
+    /// The calls and messages so far, and their bytes.
+    pub(super) fn totals(&self) -> (u64, u64) {
+        let [mail, bytes] = self.mailed.each_ref().map(|count| count.load(Relaxed));
+        let calls = self.entered().saturating_sub(1) + self.held.load(Relaxed);
+        (calls + mail, self.bytes.load(Relaxed).wrapping_add(bytes))
+    }
+
     #[inline]
     pub fn enter(&self, call: Signature, limit: Limit) {
         // A reader that sees any of these words also sees the count of the call before.
@@ -68,6 +109,7 @@ impl Activities {
     /// Marks the group as in use, with no collective call to time.
     #[inline]
     pub fn hold(&self) {
+        self.held.store(self.held.load(Relaxed) + 1, Relaxed);
         self.current.store(BUSY, Release);
     }
 
@@ -97,7 +139,14 @@ impl Activities {
     pub fn set_message(&self, id: u64, wait: Option<MessageWait>) {
         match wait {
             Some(wait) => drop(self.messages.lock().insert(id | MESSAGE, wait)),
-            None => drop(self.messages.lock().remove(&(id | MESSAGE))),
+            None => {
+                let ended = self.messages.lock().remove(&(id | MESSAGE));
+                let Some(MessageWait { sender, parked, is_open: false, .. }) = ended else {
+                    return;
+                };
+                let waited = parked.times.map(|[first, _]| first.elapsed());
+                self.waits.add_message(sender, waited.unwrap_or_default());
+            }
         }
     }
 

@@ -172,6 +172,10 @@ impl Agreement {
         (self.attempt, self.failure) = (attempt.map(|attempt| (attempt, now)), None);
     }
 
+    pub fn is_attempted(&self) -> bool {
+        self.attempt.is_some()
+    }
+
     pub fn poll(&mut self, gossip: &mut Gossip, group: &Group) {
         self.vote.ready = self.attempt.is_some();
         self.vote.shrinks |= self.vote.ready && group.failure.is_some();

@@ -8,11 +8,13 @@ use super::{
     gossip::Action,
     machine::Machine,
     notes::{Departure, Verdict},
+    snapshot::History,
     sockets::Peer,
 };
 use crate::{
     ErrorKind,
     runtime::{Endpoint, Service, ServiceId, frame, roster::Roster},
+    stragglers::Clock,
     types::settings::FOREVER,
 };
 use allhands_transports::fork::Origin;
@@ -39,6 +41,8 @@ pub(crate) struct Monitor {
     pub liveness: Duration,
     /// A forked child has a copy of everything, but is not the rank.
     pub origin: Origin,
+    /// This rank's waits in all its groups.
+    pub(super) waited: Arc<Clock>,
     pub(super) departed: Box<[AtomicBool]>,
     pub(super) state: Mutex<State>,
     /// The group that this job's first replaces, which passes on its decision until that has formed.
@@ -53,6 +57,7 @@ pub(super) struct State {
     pub machine: Machine,
     pub scopes: BTreeMap<GroupKey, Arc<Scope>>,
     pub peers: BTreeMap<usize, Peer>,
+    pub history: History,
     due: Instant,
 }
 
@@ -73,11 +78,13 @@ impl Monitor {
             endpoint,
             liveness,
             origin: Origin::here(),
+            waited: Arc::default(),
             departed: (0..size).map(|_| AtomicBool::new(false)).collect(),
             state: Mutex::new(State {
                 machine,
                 scopes: BTreeMap::new(),
                 peers: BTreeMap::new(),
+                history: History::new(started),
                 due: started,
             }),
             predecessor: Mutex::new(None),
@@ -125,7 +132,7 @@ impl Monitor {
         loop {
             let due = self.state.lock().due;
             if tokio::time::timeout_at(due.into(), self.reschedule.notified()).await.is_err() {
-                self.step_at(true, |_| {});
+                self.step_at(true, |state| self.sample(state));
             }
         }
     }

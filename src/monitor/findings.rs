@@ -69,7 +69,7 @@ impl<'a> Waits<'a> {
         self.0.get(&rank).map_or(&[], |status| &status.waits)
     }
 
-    fn has_entered(&self, rank: usize, wait: &Wait) -> bool {
+    pub fn has_entered(&self, rank: usize, wait: &Wait) -> bool {
         wait.number.is_none_or(|number| next_number(self.calls(rank, wait.group)) > number)
     }
 
@@ -80,7 +80,7 @@ impl<'a> Waits<'a> {
     }
 
     /// A peer that has finished the call owes it nothing: the waiter has yet to wake.
-    fn debtors(&self, wait: &'a Wait) -> impl Iterator<Item = usize> {
+    pub fn debtors(&self, wait: &'a Wait) -> impl Iterator<Item = usize> {
         wait.awaited.iter().copied().filter(move |&peer| {
             wait.number.is_none()
                 || !self.has_entered(peer, wait)
@@ -100,7 +100,7 @@ impl<'a> Waits<'a> {
 
     /// Follows the waits from `start` to the ranks that wait for nobody, each with a call that waits
     /// for it. Those that are in no call come before those that are merely busy in one.
-    fn sources(&self, mut start: Vec<(usize, &'a Wait)>) -> BTreeMap<usize, &'a Wait> {
+    pub fn sources(&self, mut start: Vec<(usize, &'a Wait)>) -> BTreeMap<usize, &'a Wait> {
         let (mut idle, mut busy) = (BTreeMap::new(), BTreeMap::new());
         let (mut seen, mut at) = (BTreeSet::new(), 0);
         while let Some(&(rank, wait)) = start.get(at) {
@@ -159,7 +159,7 @@ impl<'a> Waits<'a> {
         })
     }
 
-    fn circle(&self, me: usize, mut wait: &'a Wait) -> Vec<usize> {
+    pub fn circle(&self, me: usize, mut wait: &'a Wait) -> Vec<usize> {
         let mut chain = vec![me];
         while let Some(next) = self.debtors(wait).next() {
             if let Some(start) = chain.iter().position(|&rank| rank == next) {

@@ -247,6 +247,10 @@ impl Machine {
         }
     }
 
+    pub fn is_regrouping(&self) -> bool {
+        self.agreements.values().any(Agreement::is_attempted)
+    }
+
     /// How the attempt to regroup ended, if it has. An error comes with the ranks to blame.
     pub fn outcome(&self, key: GroupKey) -> Option<Result<Plan, (Error, Vec<usize>)>> {
         let me = self.gossip.me;

@@ -7,6 +7,7 @@
 mod activity;
 mod agreement;
 mod detector;
+mod diagnosis;
 mod dispute;
 mod driver;
 mod findings;
@@ -16,15 +17,19 @@ mod machine;
 mod notes;
 mod overlay;
 mod scope;
+mod snapshot;
 mod sockets;
 
 pub(crate) use activity::{MessageWait, Parked};
 pub(crate) use agreement::Attempt;
+pub(crate) use diagnosis::{Diagnosis, Examination};
 pub(crate) use driver::Monitor;
 pub(crate) use group::{Limit, Stage};
 pub(crate) use machine::Evidence;
 pub(crate) use scope::{Membership, Scope};
+pub(crate) use snapshot::Snapshot;
 
+pub use diagnosis::Health;
 pub use machine::fuzz;
 
 #[cfg(test)]

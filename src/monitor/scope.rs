@@ -5,10 +5,12 @@ use super::{
     activity::Activities,
     group::{Activity, Group, Probe},
     notes::{Verdict, Wait},
+    snapshot::Detail,
 };
 use crate::{
     Error, ErrorKind, Result,
     runtime::{Id, Service, ServiceId, roster::Member},
+    stragglers::{JournalReader, OpenCall, Progress, Subject, Waits},
     types::{Label, error::listed, signature::Signature},
 };
 use allhands_transports::{Waker, tcp::Gauge};
@@ -47,6 +49,7 @@ pub(crate) struct Scope {
     pub news: Notify,
     pub gauges: Mutex<Vec<(usize, Gauge)>>,
     pub unexpected: OnceLock<Unexpected>,
+    pub journal: OnceLock<JournalReader>,
     /// For a group that runs started calls: how many threads or tasks wait for those.
     pub attendants: Option<AtomicUsize>,
     waker: OnceLock<Waker>,
@@ -76,6 +79,7 @@ impl Drop for Membership {
     fn drop(&mut self) {
         self.monitor.step(|state| {
             state.scopes.remove(&self.key());
+            state.history.retire(self);
             state.machine.leave(self.key(), std::thread::panicking());
         });
         if self.is_whole_job() && self.monitor.origin.is_here() {
@@ -126,7 +130,7 @@ impl Scope {
         started: bool,
     ) -> Arc<Self> {
         Arc::new(Self {
-            activities: Activities::default(),
+            activities: Activities::new(Waits::new(monitor.waited.clone())),
             failed: AtomicBool::new(false),
             id,
             members,
@@ -135,6 +139,7 @@ impl Scope {
             news: Notify::new(),
             gauges: Mutex::default(),
             unexpected: OnceLock::new(),
+            journal: OnceLock::new(),
             attendants: started.then(AtomicUsize::default),
             waker: OnceLock::new(),
             verdict: OnceLock::new(),
@@ -149,7 +154,7 @@ impl Scope {
         Group::new(self.key(), self.members.clone(), self.clone(), stage)
     }
 
-    fn key(&self) -> GroupKey {
+    pub(super) fn key(&self) -> GroupKey {
         bytemuck::cast::<_, [GroupKey; 2]>(self.id)[0]
     }
 
@@ -350,6 +355,11 @@ impl Scope {
         Some(error.blaming(culprits.iter().filter_map(|&rank| self.rank_of(rank)).collect()))
     }
 
+    /// The failure's text, and its culprits as the job numbers them.
+    pub(super) fn blame(&self) -> Option<(String, Vec<usize>)> {
+        Some((self.failure()?.to_string(), self.verdict.get()?.culprits.clone()))
+    }
+
     /// The group's first error. If there is none yet, it is that of the call `title`.
     pub fn poisoned(&self, title: &str, waited: Duration) -> Error {
         if !self.is_ours() {
@@ -380,6 +390,10 @@ impl Scope {
     }
 
     pub fn message_title(&self, wait: &MessageWait) -> String {
+        self.title(self.message_name(wait), wait.parked.label.as_ref())
+    }
+
+    fn message_name(&self, wait: &MessageWait) -> String {
         let tags = self.unexpected.get().map_or(Vec::new(), |tags| tags(&wait.parked.awaited));
         let tags = Vec::from_iter(
             tags.into_iter().filter(|&tag| wait.operation != "send" && Some(tag) != wait.tag),
@@ -391,7 +405,29 @@ impl Scope {
                 format!("; what came has {}", listed(tags.iter().map(|tag| format!("tag {tag}"))))
             }
         };
-        self.title(format_args!("{} ({tag}{instead})", wait.operation), wait.parked.label.as_ref())
+        format!("{} ({tag}{instead})", wait.operation)
+    }
+
+    /// All that is in flight, with titles that leave out the arguments.
+    pub(super) fn details(&self) -> Vec<(Wait, Detail)> {
+        let detail = |activity: Activity| {
+            let parked = self.activities.parked_in(activity.serial);
+            let call = match self.activities.message(activity.serial) {
+                Some(message) => self.message_name(&message),
+                None => {
+                    self.calls().iter().find(|it| Some(it.number()) == activity.number)?.title()
+                }
+            };
+            let runs = self.members.chunk_by(|a, b| a + 1 == *b);
+            let [waited, still] =
+                parked.times.map_or([Duration::ZERO; 2], |it| it.map(|at| at.elapsed()));
+            let wait =
+                Wait { title: self.title(&call, parked.label.as_ref()), ..self.describe(activity) };
+            let label = parked.label.map(|label| format!("{:.200}", label.as_str()));
+            let group = runs.map(|run| run[0]..run[0] + run.len()).collect();
+            Some((wait, Detail { call, label, group, waited, still }))
+        };
+        self.activities.list().into_iter().filter_map(detail).collect()
     }
 
     fn gauged<T>(&self, read: impl Fn(&Gauge) -> Option<T>) -> Vec<(usize, T)> {
@@ -408,6 +444,29 @@ fn forked() -> Error {
         ErrorKind::System,
         "a group does not survive a fork; only the process that formed it can use it",
     )
+}
+
+impl Subject for Scope {
+    fn waits(&self) -> &Waits {
+        &self.activities.waits
+    }
+
+    fn progress(&self) -> Option<Progress> {
+        let attended = self.details().into_iter().filter(|(wait, _)| !wait.in_background);
+        let open =
+            attended.max_by_key(|(_, detail)| detail.waited).map(|(wait, detail)| OpenCall {
+                title: format!("{:.400}", wait.title),
+                number: wait.number,
+                waited: detail.waited,
+                awaited: wait.awaited.into_iter().filter_map(|rank| self.rank_of(rank)).collect(),
+            });
+        let entered = self.activities.entered();
+        (!self.has_failed()).then(|| Progress {
+            entered,
+            open,
+            ..self.activities.waits.since(&Default::default())
+        })
+    }
 }
 
 impl Probe for Scope {

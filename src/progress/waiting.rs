@@ -62,9 +62,11 @@ impl Waiting {
         parked.awaited.clear();
         parked.awaited.extend(awaited);
         parked.label.clone_from(&self.label);
+        let now = Instant::now();
+        parked.times = Some([self.since.unwrap_or(now), now]);
         drop(parked);
         if self.since.is_none() {
-            self.since = Some(Instant::now());
+            self.since = Some(now);
             self.scope.start_timing(self.scope.activities.limit());
         }
     }
@@ -82,9 +84,14 @@ impl Waiting {
         if self.scope.has_failed() {
             waker.wake();
         }
+        let began = Instant::now();
         let parked =
             self.parker.park([Some(waker), self.shared.as_ref().map(ShmWaker::waker)], limit).await;
         self.shared.iter().for_each(ShmWaker::withdraw);
+        // A started call holds up only those who wait for it, and they keep their own time.
+        if self.scope.attendants.is_none() {
+            self.scope.activities.waits.add_call(began.elapsed());
+        }
         self.check()?;
         parked.map_err(system)
     }

@@ -46,10 +46,12 @@ pub(crate) enum Service {
     Calls,
     Messages,
     Segment,
+    Status,
+    Probe,
 }
 
 impl Service {
-    const ALL: [Self; 7] = [
+    const ALL: [Self; 9] = [
         Self::CheckIn,
         Self::Join,
         Self::Parameters,
@@ -57,11 +59,13 @@ impl Service {
         Self::Calls,
         Self::Messages,
         Self::Segment,
+        Self::Status,
+        Self::Probe,
     ];
 
     /// A group's links may be dialled before the far end knows of the group.
     fn may_come_early(self) -> bool {
-        matches!(self, Self::Monitor | Self::Calls | Self::Messages | Self::Segment)
+        matches!(self, Self::Monitor | Self::Calls | Self::Messages | Self::Segment | Self::Probe)
     }
 }
 

@@ -5,12 +5,18 @@
 //! [`Report`].
 
 mod journal;
+mod ledger;
 mod recorder;
 #[doc(hidden)]
 pub mod recording;
 mod report;
 pub(crate) mod tally;
+mod waits;
 
-pub(crate) use recorder::Recorder;
-pub use report::{ArrivalRow, Arrivals, DurationRow, Durations, Gaps, Report};
+pub(crate) use journal::JournalReader;
+pub(crate) use recorder::{Recorder, Share};
+pub use report::{
+    ArrivalRow, Arrivals, DurationRow, Durations, Gaps, MessageRow, Report, Unfinished,
+};
 pub(crate) use tally::Tally;
+pub(crate) use waits::{Clock, OpenCall, Progress, Subject, Waits};

@@ -1,6 +1,6 @@
 //! Times one rank's calls.
 //!
-//! A call only appends one word to a batch. When the batch is full, an alltoall gives each of the
+//! A call only appends two words to a batch. When the batch is full, an alltoall gives each of the
 //! n ranks everyone's times for one nth of the calls, so the work for a call does not grow with the
 //! group. The ranks' tables are merged only when someone asks for a report.
 //!
@@ -14,8 +14,10 @@ use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
 use super::journal::{Facts, Header, Journal};
-use super::tally::{Charge, MOST_LABELS, OTHER_LABELS, Table, nanos};
-use super::{Report, Tally};
+use super::ledger::Ledger;
+use super::tally::{Charge, MOST_LABELS, OTHER_LABELS, Stay, Table, nanos};
+use super::waits::Mark;
+use super::{JournalReader, Progress, Report, Subject, Tally};
 use crate::types::Label;
 
 #[cfg(test)]
@@ -26,7 +28,7 @@ const CALLS_A_RANK: usize = 500;
 const SMALLEST_BATCH: usize = 4000;
 
 /// An entry of a batch holds the time inside the call in these bits, which reach 78 hours, then
-/// [`LEFT_OUT`], and then the id of the label.
+/// [`LEFT_OUT`], and then the id of the label. Its second word holds the waits elsewhere.
 const TIME: u64 = (1 << 48) - 1;
 const LEFT_OUT: u64 = 1 << 48;
 const LABEL_SHIFT: u32 = 49;
@@ -35,32 +37,34 @@ const LABEL_SHIFT: u32 = 49;
 struct Names {
     texts: Vec<Arc<str>>,
     ids: HashMap<Arc<str>, u16>,
+    labels: usize,
     /// Looked up by address, which spares most calls the hashing of a text.
     recent: [Option<(&'static str, u16)>; 64],
 }
 
 impl Names {
     fn new() -> Self {
-        Self { texts: Vec::new(), ids: HashMap::new(), recent: [None; 64] }
+        Self { texts: Vec::new(), ids: HashMap::new(), labels: 0, recent: [None; 64] }
     }
 
-    /// The id of `text`. A new one is a catch-all once `limit` are in use.
-    fn id(&mut self, text: &'static str, limit: usize, journal: Option<&Journal>) -> u16 {
+    /// The id of `text`. Labels past the limit share one. Operations are few, so all have room.
+    fn id(&mut self, text: &'static str, is_label: bool, journal: Option<&Journal>) -> u16 {
         let slot = (text.as_ptr().addr() ^ text.len()) % self.recent.len();
         if let Some((_, id)) = self.recent[slot].filter(|(seen, _)| std::ptr::eq(*seen, text)) {
             return id;
         }
-        let id = self.id_by_text(text, limit, journal);
+        let id = self.id_by_text(text, is_label, journal);
         self.recent[slot] = Some((text, id));
         id
     }
 
-    fn id_by_text(&mut self, text: &str, limit: usize, journal: Option<&Journal>) -> u16 {
-        let fits = self.texts.len() < limit || self.ids.contains_key(text);
+    fn id_by_text(&mut self, text: &str, is_label: bool, journal: Option<&Journal>) -> u16 {
+        let fits = !is_label || self.labels < MOST_LABELS || self.ids.contains_key(text);
         let name = if fits { text } else { OTHER_LABELS };
         self.ids.get(name).copied().unwrap_or_else(|| {
             let (id, name) = (self.texts.len() as u16, Arc::<str>::from(name));
             journal.inspect(|journal| journal.name(id, &name));
+            self.labels += usize::from(is_label);
             self.texts.push(name.clone());
             self.ids.insert(name, id);
             id
@@ -73,19 +77,21 @@ struct Books {
     names: Names,
     /// By label id: whether the first call has been left out.
     started: Vec<bool>,
-    batch: Vec<u64>,
+    batch: Vec<[u64; 2]>,
     /// By rank 0's label ids: this rank's share of the calls.
     tables: Vec<Table>,
     /// Holds the durations, on rank 0.
     tally: Tally,
     /// The ends of the first call and of the latest.
     span: Option<(u64, u64)>,
+    /// When these books began, and what the rank had waited by then.
+    opened: (u64, Mark),
 }
 
 impl Books {
     fn new() -> Self {
-        let (started, batch, tables) = Default::default();
-        Self { names: Names::new(), started, batch, tables, tally: Tally::default(), span: None }
+        let (started, batch, tables, tally, span, opened) = Default::default();
+        Self { names: Names::new(), started, batch, tables, tally, span, opened }
     }
 }
 
@@ -103,6 +109,9 @@ pub(crate) struct Recorder {
     /// The number of calls in a full batch, or `None` if arrivals are not tallied.
     batch_length: Option<usize>,
     journal: Option<Journal>,
+    subject: Option<Arc<dyn Subject>>,
+    /// The rank's waits elsewhere, up to the last synchronising call.
+    elsewhere: u64,
     origin: Instant,
     entered: u64,
     label: Option<Label>,
@@ -126,19 +135,25 @@ impl Recorder {
         }
         let mut recorder = Self::idle(size);
         recorder.batch_length = tally.then_some(size * CALLS_A_RANK.max(SMALLEST_BATCH / size));
-        if let Some(folder) = folder {
-            let epoch = nanos(SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default());
-            let (host, pid) = (allhands_transports::host::name(), std::process::id());
-            let header = Header { group: group_id, root: root_group, rank, size, host, pid, epoch };
-            recorder.journal = Some(Journal::create(folder, header, recorder.origin)?);
-        }
+        let epoch = nanos(SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default());
+        let (host, pid) = (allhands_transports::host::name(), std::process::id());
+        let header = Header { group: group_id, root: root_group, rank, size, host, pid, epoch };
+        recorder.journal = Some(Journal::create(folder, header, recorder.origin)?);
         Ok(Some(recorder))
+    }
+
+    /// Takes the waits of `subject` into account from now on.
+    pub fn watch(&mut self, subject: Arc<dyn Subject>) -> Option<JournalReader> {
+        (self.subject, self.elsewhere) = (Some(subject.clone()), subject.waits().elsewhere());
+        self.books.opened.1 = subject.waits().mark();
+        self.journal.as_ref().map(|journal| journal.watch(subject))
     }
 
     /// A recorder that keeps only the users' own durations.
     pub(crate) fn idle(size: usize) -> Self {
         let (origin, books) = (Instant::now(), Books::new());
-        Self { size, batch_length: None, journal: None, origin, entered: 0, label: None, books }
+        let (batch_length, journal, subject, elsewhere, entered, label) = Default::default();
+        Self { size, batch_length, journal, subject, elsewhere, origin, entered, label, books }
     }
 
     /// Names the next call.
@@ -164,17 +179,19 @@ impl Recorder {
         succeeded: bool,
     ) -> bool {
         let end = nanos(self.origin.elapsed());
+        let subject = self.subject.as_ref().filter(|_| synchronising && succeeded);
+        let total = subject.map_or(self.elsewhere, |subject| subject.waits().elsewhere());
+        let elsewhere = total.saturating_sub(std::mem::replace(&mut self.elsewhere, total));
         let (books, journal) = (&mut self.books, self.journal.as_ref());
-        // Operations are few, so there is always room for them.
         let label = match self.label.take() {
-            Some(Label::Static(label)) => books.names.id(label, MOST_LABELS, journal),
-            Some(Label::Shared(label)) => books.names.id_by_text(&label, MOST_LABELS, journal),
-            None => books.names.id(operation, 2 * MOST_LABELS, journal),
+            Some(Label::Static(label)) => books.names.id(label, true, journal),
+            Some(Label::Shared(label)) => books.names.id_by_text(&label, true, journal),
+            None => books.names.id(operation, false, journal),
         };
         if let Some(journal) = journal {
-            let operation = books.names.id(operation, 2 * MOST_LABELS, Some(journal));
+            let operation = books.names.id(operation, false, Some(journal));
             let facts = Facts { operation, label, bytes, synchronising, succeeded };
-            journal.leave(self.entered, end, facts);
+            journal.leave([self.entered, end, elsewhere], facts);
         }
         let Some(full) = self.batch_length.filter(|_| synchronising && succeeded) else {
             return false;
@@ -183,14 +200,14 @@ impl Recorder {
         let started = std::mem::replace(slot(&mut books.started, label.into()), true);
         let inside = end.saturating_sub(self.entered).min(TIME);
         let left_out = if started { 0 } else { LEFT_OUT };
-        books.batch.push(u64::from(label) << LABEL_SHIFT | left_out | inside);
+        books.batch.push([u64::from(label) << LABEL_SHIFT | left_out | inside, elsewhere]);
         books.batch.len() >= full
     }
 
     /// Writes out what is buffered, and the call in progress, from any thread. `None` if there is
     /// no file.
     pub fn flusher(&self) -> Option<impl Fn() + Send + Sync + use<>> {
-        self.journal.as_ref().map(Journal::flusher)
+        self.journal.as_ref().and_then(Journal::flusher)
     }
 
     /// How many calls are in the batch, or `None` if arrivals are not tallied.
@@ -199,28 +216,29 @@ impl Recorder {
     }
 
     /// Hands over the batch, padded so that it divides evenly among the ranks.
-    pub(crate) fn take_batch(&mut self) -> Vec<u64> {
+    pub(crate) fn take_batch(&mut self) -> Vec<[u64; 2]> {
         let next = Vec::with_capacity(self.books.batch.len());
         let mut batch = std::mem::replace(&mut self.books.batch, next);
-        batch.resize(batch.len().next_multiple_of(self.size), LEFT_OUT);
+        batch.resize(batch.len().next_multiple_of(self.size), [LEFT_OUT, 0]);
         batch
     }
 
     /// Tallies this rank's part of every rank's batch, given in rank order.
-    pub(crate) fn tally_share(&mut self, parts: &[u64]) {
+    pub(crate) fn tally_share(&mut self, parts: &[[u64; 2]]) {
         let calls = parts.len() / self.size;
-        let mut times = Vec::with_capacity(self.size);
-        for (call, entry) in parts[..calls].iter().enumerate() {
+        let (mut stays, mut times) = (Vec::new(), Vec::new());
+        for (call, [entry, _]) in parts[..calls].iter().enumerate() {
             if entry & LEFT_OUT != 0 {
                 continue;
             }
-            // The longer a rank was inside, the earlier it came.
-            let arrival = |rank| (TIME - (parts[rank * calls + call] & TIME), rank);
-            times.clear();
-            times.extend((0..self.size).map(arrival));
-            if let Some(charge) = Charge::of(&mut times) {
-                slot(&mut self.books.tables, (entry >> LABEL_SHIFT) as usize).charge(charge);
-            }
+            let stay = |rank| {
+                let [entry, elsewhere] = parts[rank * calls + call];
+                Stay { rank, inside: entry & TIME, elsewhere }
+            };
+            stays.clear();
+            stays.extend((0..self.size).map(stay));
+            let table = slot(&mut self.books.tables, (entry >> LABEL_SHIFT) as usize);
+            Table::add_call(&mut [table], &stays, &mut times);
         }
     }
 
@@ -230,29 +248,51 @@ impl Recorder {
         let Some(charge) = Charge::of(&mut durations) else { return };
         self.books.tally.durations.of(label).charge(charge);
         if let Some(journal) = &self.journal {
-            journal.spread(self.books.names.id(label, MOST_LABELS, Some(journal)), charge);
+            journal.spread(self.books.names.id(label, true, Some(journal)), charge);
         }
     }
 
     /// This rank's share of the tally.
-    pub(crate) fn tables(&self) -> &[Table] {
-        &self.books.tables
+    pub(crate) fn share(&self) -> Share {
+        let counted = self.subject.as_ref().filter(|_| self.batch_length.is_some());
+        let progress = counted.map(|subject| subject.waits().since(&self.books.opened.1));
+        Share { tables: self.books.tables.clone(), progress: progress.unwrap_or_default() }
     }
 
-    /// On rank 0, makes the report from every rank's tables.
-    pub(crate) fn report(&self, shares: &[Vec<Table>]) -> Report {
-        let mut tally = self.books.tally.clone();
+    /// On rank 0, makes the report from every rank's share.
+    pub(crate) fn report(&self, shares: &[Share]) -> Report {
+        let (mut tally, mut all) = (self.books.tally.clone(), Table::default());
         for (id, label) in self.books.names.texts.iter().enumerate() {
-            for table in shares.iter().filter_map(|tables| tables.get(id)) {
+            for table in shares.iter().filter_map(|share| share.tables.get(id)) {
                 tally.arrivals.of(label).merge(table);
+                all.merge(table);
             }
         }
-        let (first, latest) = self.books.span.unwrap_or_default();
-        tally.report(Duration::from_nanos(latest - first))
+        let (mut ledger, ranks) = (Ledger::default(), 0..shares.len());
+        ledger.add_calls(&Vec::from_iter(ranks.clone()), &all);
+        let progress = shares.iter().map(|share| share.progress.clone()).enumerate();
+        ledger.add_progress(&ranks.map(|rank| (rank, rank)).collect(), &progress.collect());
+        let (first, latest) = match shares.iter().all(|share| share.progress.senders.is_empty()) {
+            true => self.books.span.unwrap_or_default(),
+            false => (self.books.opened.0, nanos(self.origin.elapsed())),
+        };
+        let mut report = tally.report(Duration::from_nanos(latest - first));
+        ledger.settle(&mut report, shares.len(), 1.0);
+        report
     }
 
     /// Forgets the statistics. The file goes on.
     pub(crate) fn reset(&mut self) {
-        self.books = Books::new();
+        let waits = self.subject.as_ref().map(|subject| subject.waits().mark());
+        let opened = (nanos(self.origin.elapsed()), waits.unwrap_or_default());
+        self.books = Books { opened, ..Books::new() };
     }
+}
+
+/// What one rank gives towards a report.
+#[derive(Default, serde::Serialize, serde::Deserialize)]
+pub(crate) struct Share {
+    /// By rank 0's label ids.
+    tables: Vec<Table>,
+    progress: Progress,
 }

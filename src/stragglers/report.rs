@@ -1,11 +1,13 @@
 //! The report, as data and as text.
 
 use std::cmp::Reverse;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::{self, Display, Formatter};
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
+
+use crate::types::error::ranks;
 
 const DEFAULT_ROWS: usize = 5;
 
@@ -22,6 +24,43 @@ pub struct Report {
     pub durations: Vec<Durations>,
     /// The time that the report covers.
     pub elapsed: Duration,
+    /// The ranks whose messages were waited for, the longest first.
+    #[serde(default)]
+    pub messages: Vec<MessageRow>,
+    /// The calls that had waited a second or more when the record ended, the longest first.
+    #[serde(default)]
+    pub unfinished: Vec<Unfinished>,
+    /// For each flagged rank, what the job's other ranks waited for it on average, also through others.
+    #[serde(default)]
+    pub(super) costs: Vec<(usize, Duration)>,
+}
+
+/// The receives that had to wait a millisecond or more for one rank.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct MessageRow {
+    /// The sender.
+    pub rank: usize,
+    /// How many such receives there were, on all ranks.
+    pub count: u64,
+    /// How long they waited altogether.
+    pub waited: Duration,
+    /// Whether the sender is a straggler: they waited often and long, and it waited little itself.
+    pub flagged: bool,
+}
+
+/// A call or a message that some ranks were still waiting in.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Unfinished {
+    /// With its label and its group, for people to read.
+    pub call: String,
+    /// The ranks that were in it.
+    pub waiting: Vec<usize>,
+    /// The ranks that had not entered it, or else those that it waited for.
+    pub awaited: Vec<usize>,
+    /// The longest that one of them had waited.
+    pub waited: Duration,
 }
 
 /// How far the last rank was behind the others, with arrivals sorted as `t[0]` to `t[n-1]`.
@@ -123,9 +162,12 @@ fn costliest(rows: impl Iterator<Item = (usize, bool, Duration)>) -> Option<(usi
 
 impl Report {
     /// The flagged rank that kept the others waiting longest, or `None` for a balanced job.
-    /// Reported durations decide only when arrivals flag nobody.
+    /// Reported durations decide only when arrivals and messages flag nobody. A rank that hung
+    /// counts as flagged.
     pub fn slowest(&self) -> Option<usize> {
-        self.latest().or_else(|| self.longest()).map(|(rank, _)| rank)
+        let hung = self.hung().first().map(|&rank| (rank, self.unfinished[0].waited));
+        let costliest = hung.into_iter().chain(self.latest()).max_by_key(|(_, cost)| *cost);
+        costliest.or_else(|| self.longest()).map(|(rank, _)| rank)
     }
 
     /// The report as text with up to `rows` ranks in each table, where the default is five.
@@ -133,11 +175,63 @@ impl Report {
         fmt::from_fn(move |out| {
             self.arrivals.iter().try_for_each(|table| table.write(out, rows))?;
             self.durations.iter().try_for_each(|table| table.write(out, rows))?;
+            self.write_messages(out, rows)?;
+            self.write_unfinished(out, rows)?;
             self.write_verdict(out)
         })
     }
 
+    /// The ranks that are stragglers under some label, or by their messages.
+    pub(super) fn flagged(&self) -> BTreeSet<usize> {
+        let rows =
+            self.arrivals.iter().flat_map(|table| &table.ranks).map(|row| (row.rank, row.flagged));
+        let rows = rows.chain(self.messages.iter().map(|row| (row.rank, row.flagged)));
+        rows.filter_map(|(rank, flagged)| flagged.then_some(rank)).collect()
+    }
+
+    /// The ranks that unfinished calls waited for, and that were in none themselves.
+    fn hung(&self) -> Vec<usize> {
+        let waiting = BTreeSet::from_iter(self.unfinished.iter().flat_map(|call| &call.waiting));
+        let awaited = BTreeSet::from_iter(self.unfinished.iter().flat_map(|call| &call.awaited));
+        awaited.difference(&waiting).map(|rank| **rank).collect()
+    }
+
+    fn write_messages(&self, out: &mut Formatter<'_>, rows: usize) -> fmt::Result {
+        if self.messages.is_empty() {
+            return Ok(());
+        }
+        writeln!(out, "Senders that receives waited for (in ms)")?;
+        write_heading(out, &["mean", "in all"])?;
+        let all = self.messages.iter().map(|row| row.count as f64).sum::<f64>();
+        for MessageRow { rank, count, waited, flagged } in self.messages.iter().take(rows) {
+            let times = [*waited / (*count).clamp(1, u32::MAX.into()) as u32, *waited];
+            write_row(out, Some(*rank), &times, *count, *count as f64 / all, *flagged)?;
+        }
+        writeln!(out)
+    }
+
+    fn write_unfinished(&self, out: &mut Formatter<'_>, rows: usize) -> fmt::Result {
+        let Some(longest) = self.unfinished.first().map(|call| call.waited) else { return Ok(()) };
+        for Unfinished { call, waiting, awaited, waited } in self.unfinished.iter().take(rows) {
+            let (waiting, awaited) = (ranks(waiting), ranks(awaited));
+            writeln!(
+                out,
+                "Unfinished: {call}, in which {waiting} waited {waited:.1?} for {awaited}"
+            )?;
+        }
+        match &self.hung()[..] {
+            [] => write!(
+                out,
+                "\nThe job hung for {longest:.1?}, with its ranks waiting for each other."
+            ),
+            hung => write!(out, "\nThe job hung for {longest:.1?}, waiting for {}.", ranks(hung)),
+        }
+    }
+
     fn latest(&self) -> Option<(usize, Duration)> {
+        if !self.costs.is_empty() {
+            return costliest(self.costs.iter().map(|&(rank, cost)| (rank, true, cost)));
+        }
         let rows = self.arrivals.iter().flat_map(|table| &table.ranks);
         costliest(rows.map(|row| (row.rank, row.flagged, row.waited)))
     }
@@ -149,9 +243,16 @@ impl Report {
 
     fn write_verdict(&self, out: &mut Formatter<'_>) -> fmt::Result {
         let calls = self.arrivals.iter().map(|table| table.calls);
+        let calls = calls.chain(self.messages.iter().map(|row| row.count));
         let most_calls = calls.chain(self.durations.iter().map(|table| table.steps)).max();
+        if !self.unfinished.is_empty() {
+            if self.latest().or_else(|| self.longest()).is_none() {
+                return Ok(());
+            }
+            writeln!(out)?;
+        }
         if let Some((rank, waited)) = self.latest() {
-            // Waits in groups that run side by side can add up to more than the whole.
+            // A rank's threads can wait side by side, for longer than the whole.
             let whole = self.elapsed.max(waited);
             let percent = 100.0 * waited.div_duration_f64(whole);
             write!(

@@ -15,7 +15,7 @@ pub(crate) const OTHER_LABELS: &str = "(other labels)";
 /// Twenty calls, less the first.
 pub(crate) const FEWEST_CALLS: u64 = 19;
 /// Below this, the scheduler alone can make one rank last every time.
-const LEAST_GAP: Duration = Duration::from_millis(2);
+pub(crate) const LEAST_GAP: Duration = Duration::from_millis(2);
 
 /// Whole nanoseconds, which reach 584 years.
 pub(crate) fn nanos(duration: Duration) -> u64 {
@@ -59,6 +59,15 @@ impl Charge {
     }
 }
 
+/// One rank's part in a synchronising call, in nanoseconds.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Stay {
+    pub rank: usize,
+    pub inside: u64,
+    /// What it has waited in other groups and for messages, since the group's last such call.
+    pub elsewhere: u64,
+}
+
 /// The charges of one rank under one label.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 struct Sums {
@@ -96,30 +105,59 @@ impl Sums {
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(crate) struct Table {
     ranks: BTreeMap<usize, Sums>,
+    /// The calls to which a rank came last only because it had been kept waiting elsewhere.
+    relayed: BTreeMap<usize, Sums>,
     /// How often a rank must be last to be flagged. It is summed call by call, because the number
     /// of ranks can change.
     bar: f64,
 }
 
 impl Table {
-    pub fn charge(&mut self, Charge { rank, among, gaps, wait }: Charge) {
+    pub fn charge(&mut self, charge: Charge) {
+        self.add(charge, false);
+    }
+
+    /// Charges a call to each of `tables`. `times` is room to work in.
+    pub fn add_call(tables: &mut [&mut Self], stays: &[Stay], times: &mut Vec<(u64, usize)>) {
+        times.clear();
+        // The longer a rank was inside, the earlier it came.
+        times.extend(stays.iter().map(|stay| (u64::MAX - stay.inside, stay.rank)));
+        let Some(charge) = Charge::of(times) else { return };
+        let elsewhere = |stay: Option<&Stay>| stay.map_or(0, |stay| stay.elsewhere);
+        let excuse = elsewhere(stays.iter().find(|stay| stay.rank == charge.rank))
+            .saturating_sub(elsewhere(stays.iter().max_by_key(|stay| stay.inside)));
+        let is_relayed = excuse > charge.gaps[0] / 2 && charge.gaps[0] >= nanos(LEAST_GAP);
+        tables.iter_mut().for_each(|table| table.add(charge, is_relayed));
+    }
+
+    /// For each rank that was last: whether it had been kept waiting, and the others' mean wait.
+    pub fn waits(&self) -> impl Iterator<Item = (usize, bool, Duration)> {
+        let own = self.ranks.iter().map(|(rank, sums)| (*rank, false, sums.waited()));
+        own.chain(self.relayed.iter().map(|(rank, sums)| (*rank, true, sums.waited())))
+    }
+
+    fn add(&mut self, Charge { rank, among, gaps, wait }: Charge, is_relayed: bool) {
         let (least, most) = (gaps[0], gaps[0]);
         let sums = Sums { count: 1, gaps: gaps.map(u128::from), wait: wait.into(), least, most };
-        self.ranks.entry(rank).or_insert(Sums::NONE).add(&sums);
+        let ranks = if is_relayed { &mut self.relayed } else { &mut self.ranks };
+        ranks.entry(rank).or_insert(Sums::NONE).add(&sums);
         let n = among as f64;
         self.bar += 1.0 / n + n / (8.0 * (n + 1.0));
     }
 
     pub fn merge(&mut self, other: &Self) {
-        for (rank, sums) in &other.ranks {
-            self.ranks.entry(*rank).or_insert(Sums::NONE).add(sums);
+        for (ours, theirs) in [(&mut self.ranks, &other.ranks), (&mut self.relayed, &other.relayed)]
+        {
+            theirs
+                .iter()
+                .for_each(|(rank, sums)| ours.entry(*rank).or_insert(Sums::NONE).add(sums));
         }
         self.bar += other.bar;
     }
 
     fn total(&self) -> Sums {
         let mut total = Sums::NONE;
-        self.ranks.values().for_each(|sums| total.add(sums));
+        self.ranks.values().chain(self.relayed.values()).for_each(|sums| total.add(sums));
         total
     }
 
@@ -185,7 +223,7 @@ impl Tables {
     }
 
     fn summarise<S>(&self, summary: impl Fn(&Table, &str) -> S) -> Vec<S> {
-        let filled = self.0.iter().filter(|(_, table)| !table.ranks.is_empty());
+        let filled = self.0.iter().filter(|(_, table)| table.total().count > 0);
         filled.map(|(label, table)| summary(table, label)).collect()
     }
 }
@@ -213,7 +251,8 @@ impl Tally {
     /// The report so far, for a job that has run for `elapsed`.
     pub fn report(&self, elapsed: Duration) -> Report {
         let arrivals = self.arrivals.summarise(Table::arrivals);
-        Report { arrivals, durations: self.durations.summarise(Table::durations), elapsed }
+        let durations = self.durations.summarise(Table::durations);
+        Report { arrivals, durations, elapsed, ..Report::default() }
     }
 }
 

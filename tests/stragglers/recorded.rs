@@ -1,10 +1,11 @@
 //! The report and the timeline that are made from the ranks' files.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 use std::time::{Duration, Instant};
 
 use allhands::internal::recording;
+use allhands::stragglers::Report;
 use allhands::testing::{Launcher, Process, Rank, Ranks};
 use serde_json::Value;
 
@@ -107,5 +108,123 @@ fn a_late_process_in_a_split_is_named_by_its_rank_in_the_job() {
         let report = recording::report(folder).unwrap();
         assert_eq!(counts(&report), [("gradients among ranks 1, 3", STEPS - 1)]);
         assert_eq!(report.slowest(), Some(3));
+    });
+}
+
+fn pause(milliseconds: u64) {
+    std::thread::sleep(Duration::from_millis(milliseconds));
+}
+
+fn flagged(report: &Report) -> BTreeSet<usize> {
+    let rows =
+        report.arrivals.iter().flat_map(|table| &table.ranks).map(|row| (row.rank, row.flagged));
+    let rows = rows.chain(report.messages.iter().map(|row| (row.rank, row.flagged)));
+    rows.filter_map(|(rank, flagged)| flagged.then_some(rank)).collect()
+}
+
+/// The share of the job's time that the report's last sentence gives.
+fn percent(report: &Report) -> u32 {
+    report
+        .to_string()
+        .rsplit_once("it took ")
+        .unwrap()
+        .1
+        .split_once('%')
+        .unwrap()
+        .0
+        .parse()
+        .unwrap()
+}
+
+#[test]
+fn in_a_grid_a_rank_that_only_waits_for_the_slow_one_is_not_marked() {
+    let body = |rank: Rank| {
+        let mut whole = rank.builder().stragglers(true).blocking().connect(rank.store()).unwrap();
+        let me = rank.rank();
+        let [mut row, mut column] =
+            [me / 2, me % 2].map(|colour| whole.split(colour as u64, 0).unwrap());
+        for _ in 0..STEPS {
+            pause(if me == 2 { 200 } else { 100 });
+            row.label("tp").barrier().unwrap();
+            column.label("dp").barrier().unwrap();
+        }
+        let report = column.stragglers().unwrap();
+        assert_eq!(report.slowest(), (me % 2 == 0).then_some(1), "{report}");
+    };
+    record(4, body, |folder, processes| {
+        all_succeed(processes);
+        let report = recording::report(folder).unwrap();
+        assert!(report.slowest() == Some(2) && !flagged(&report).contains(&3), "{report}");
+        assert!((25..75).contains(&percent(&report)), "{report}");
+    });
+}
+
+#[test]
+fn the_slow_head_of_a_pipeline_is_named_by_its_messages() {
+    let body = |rank: Rank| {
+        let mut group = rank.builder().stragglers(true).blocking().connect(rank.store()).unwrap();
+        let me = rank.rank();
+        for _ in 0..2 * STEPS {
+            if me == 0 {
+                pause(50)
+            } else {
+                drop(group.recv::<u8>(me - 1, 0).unwrap())
+            }
+            if me < 2 {
+                group.send(&[1_u8], me + 1, 0).unwrap();
+            }
+        }
+        assert_eq!(group.stragglers().unwrap().slowest(), Some(0));
+    };
+    record(3, body, |folder, processes| {
+        all_succeed(processes);
+        let report = recording::report(folder).unwrap();
+        assert_eq!((report.slowest(), flagged(&report)), (Some(0), [0].into()), "{report}");
+    });
+}
+
+#[test]
+fn started_calls_keep_their_labels() {
+    let body = |rank: Rank| {
+        let mut group = rank.connect_blocking().unwrap();
+        for _ in 0..STEPS {
+            pause(50 * rank.rank() as u64);
+            group
+                .label("bucket")
+                .start_allreduce(vec![1_u32], allhands::Op::Sum)
+                .unwrap()
+                .wait()
+                .unwrap();
+        }
+    };
+    record(2, body, |folder, processes| {
+        all_succeed(processes);
+        let report = recording::report(folder).unwrap();
+        assert_eq!((report.slowest(), counts(&report)), (Some(1), vec![("bucket", STEPS - 1)]));
+    });
+}
+
+#[test]
+fn a_job_that_hung_is_not_called_balanced() {
+    let body = |rank: Rank| {
+        let mut group = rank.connect_blocking().unwrap();
+        (0..STEPS).for_each(|_| group.barrier().unwrap());
+        match rank.rank() {
+            0 => drop(group.label("dp").barrier()),
+            1 => drop(group.recv::<u8>(2, 5)),
+            _ => crate::support::stay(),
+        }
+    };
+    record(3, body, |folder, processes| {
+        let report = || recording::report(folder).unwrap();
+        crate::support::eventually("both waits", || report().unfinished.len() == 2);
+        processes.iter_mut().for_each(Process::kill);
+        let text = report().to_string();
+        assert_eq!(report().slowest(), Some(2), "{text}");
+        let said = ["barrier #23 \"dp\"", "recv (tag 5)", "waiting for rank 2."];
+        assert!(
+            said.iter().all(|words| text.contains(words)) && !text.contains("balanced"),
+            "{text}"
+        );
     });
 }

@@ -29,6 +29,14 @@ pub fn parent() -> u32 {
     std::os::unix::process::parent_id()
 }
 
+/// The process `first`, its parent, and so on as far as `/proc` shows.
+pub fn lineage(first: u32) -> impl Iterator<Item = u32> {
+    std::iter::successors(Some(first), |process| {
+        let status = fs::read_to_string(format!("/proc/{process}/status")).ok()?;
+        status.lines().find_map(|line| line.strip_prefix("PPid:"))?.trim().parse().ok()
+    })
+}
+
 /// Equal, under one kernel, for processes that share a quota of processor time.
 pub fn quota_group() -> Option<u64> {
     let groups = fs::read_to_string("/proc/self/cgroup").ok()?;

@@ -1,6 +1,7 @@
 //! `allhands bench`: times collectives by size, on ranks of its own or those of any launcher.
 
 mod collective;
+mod links;
 mod report;
 mod sample;
 mod workload;
@@ -22,8 +23,17 @@ use workload::Workload;
 /// The figure for a size is the median of this many batches of calls.
 const BATCHES: u32 = 5;
 
+#[derive(clap::Subcommand)]
+enum Other {
+    /// Test the latency and bandwidth between each two hosts, and name the faulty links.
+    Links(links::Options),
+}
+
 #[derive(clap::Args)]
+#[command(args_conflicts_with_subcommands = true, disable_help_subcommand = true)]
 pub struct Options {
+    #[command(subcommand)]
+    other: Option<Other>,
     /// What to time.
     #[arg(default_value = "allreduce", ignore_case = true, value_delimiter = ',')]
     collectives: Vec<Collective>,
@@ -133,6 +143,9 @@ impl Options {
 }
 
 pub fn main(options: &Options) -> Result<ExitCode> {
+    if let Some(Other::Links(options)) = &options.other {
+        return links::main(options);
+    }
     let sizes = options.sizes()?;
     options.apply_settings()?;
     let mut group = Group::from_env()?;

@@ -7,6 +7,7 @@ pub mod reaper;
 mod recording;
 mod signals;
 mod supervisor;
+mod verdicts;
 
 use crate::{say, setting, store};
 use anyhow::{Context, Result, bail, ensure};
@@ -57,6 +58,9 @@ pub struct Options {
     /// How long ranks have between being told to stop and being killed.
     #[arg(long, value_name = "TIME", default_value = "10s", value_parser = crate::duration)]
     grace: Duration,
+    /// Say whom the job is waiting for, once a call has waited this long.
+    #[arg(long, value_name = "TIME", default_value = "1m", value_parser = crate::duration)]
+    warn_after: Duration,
     /// Do not put the rank before each line of output.
     #[arg(long)]
     no_prefix: bool,
@@ -85,6 +89,7 @@ impl Options {
             no_prefix: true,
             stop_after: Duration::from_secs(2),
             grace: Duration::from_secs(1),
+            warn_after: Duration::from_secs(60),
             nodes: 1,
             store: None,
             listen: None,

@@ -3,7 +3,7 @@
 use super::nodes::{Nodes, Progress, Published};
 use super::rank::{Identity, Process};
 use super::signals::{self, Signals};
-use super::{Failure, Options, reaper::Reaper};
+use super::{Failure, Options, reaper::Reaper, verdicts};
 use crate::say;
 use anyhow::{Context, Result};
 use rustix::process::{Signal, getpid, kill_process};
@@ -92,6 +92,8 @@ impl<'a> Supervisor<'a> {
         let (mut following, mut alone) = (Box::pin(nodes.follow(published, reporter)), false);
         // Until the other nodes have reported, a death here must not count as too many.
         self.others.running = if self.options.nodes > 1 { usize::MAX / 2 } else { 0 };
+        let mut watching =
+            Box::pin(verdicts::watch(self.options.warn_after.max(Duration::from_millis(100))));
         loop {
             let wake_at = self.act(Instant::now());
             publisher.send_replace(self.progress());
@@ -105,6 +107,9 @@ impl<'a> Supervisor<'a> {
                     if insists && self.running.is_empty() {
                         break;
                     }
+                    if !self.interrupted && signals::FATAL.contains(&signal) {
+                        verdicts::part().await;
+                    }
                     self.pass_on(signal);
                 }
                 Some(Ok((process, status))) = self.exits.join_next() => self.exited(process, &status),
@@ -115,6 +120,7 @@ impl<'a> Supervisor<'a> {
                     self.others = reports.borrow().clone();
                 }
                 () = sleep_until(wake_at) => {}
+                _ = &mut watching, if self.options.node() == 0 && matches!(self.fate, Fate::Running) => {}
             }
         }
         drop(following);

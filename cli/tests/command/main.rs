@@ -4,5 +4,9 @@ mod bench;
 mod elastic;
 mod harness;
 mod launchers;
+mod links;
 mod nodes;
 mod run;
+mod status;
+#[path = "../../../tests/support/mod.rs"]
+mod support;

@@ -34,6 +34,6 @@ pub(super) fn job(rank_variable: &str) -> String {
     let inherited = |&process: &u32| {
         ancestry::environment(process).is_some_and(|found| found.contains_key(rank_variable))
     };
-    let launcher = ancestry::lineage(host::parent()).find(|process| !inherited(process));
+    let launcher = host::lineage(host::parent()).find(|process| !inherited(process));
     format!("mpi-{}-{}-{}", host::name(), host::user(), launcher.unwrap_or_else(host::parent))
 }

@@ -8,6 +8,7 @@ mod nesting;
 mod tests;
 
 use crate::types::error::{Error, ErrorKind};
+use allhands_transports::host;
 use std::{fs, process};
 
 /// What the launcher says about this process.
@@ -164,7 +165,7 @@ const NO_STORE: &str =
 /// Finds the launcher that started this process, looking variables up through `variable`.
 /// `None` means that there is none.
 pub(crate) fn detect(variable: &dyn Fn(&str) -> Option<String>) -> crate::Result<Option<Launch>> {
-    let ancestors = ancestry::lineage(process::id()).filter_map(ancestry::environment);
+    let ancestors = host::lineage(process::id()).filter_map(ancestry::environment);
     detect_among(&Variables(variable), ancestors)
 }
 

@@ -352,7 +352,12 @@ impl<'a> Request<'a> {
             is_open: self.pattern().is_some_and(|pattern| pattern.from.is_none())
                 && !caller.is_alone,
             limit: caller.limit.unwrap_or(Limit::usual(Duration::MAX)),
-            parked: Parked { label: caller.label.clone(), awaited },
+            sender: self.pattern().and_then(|pattern| pattern.from),
+            parked: Parked {
+                label: caller.label.clone(),
+                awaited,
+                times: self.shown.map(|(_, first)| [first, Instant::now()]),
+            },
         }
     }
 

@@ -21,7 +21,7 @@ fn call(ranks: &mut [Recorder], late: usize, label: impl Fn(usize) -> Option<&'s
     let due = ranks.iter_mut().enumerate().map(|(rank, recorder)| {
         recorder.label = label(rank).map(Label::Static);
         let due = recorder.leave("allreduce", 8, true, true);
-        let entry = recorder.books.batch.last_mut().unwrap();
+        let [entry, _] = recorder.books.batch.last_mut().unwrap();
         *entry = *entry & !TIME | if rank == late { 1000 } else { 10_001_000 };
         due
     });
@@ -34,7 +34,7 @@ fn call(ranks: &mut [Recorder], late: usize, label: impl Fn(usize) -> Option<&'s
 
 fn report(ranks: &mut [Recorder]) -> Report {
     exchange(ranks);
-    ranks[0].report(&Vec::from_iter(ranks.iter().map(|rank| rank.tables().to_vec())))
+    ranks[0].report(&Vec::from_iter(ranks.iter().map(Recorder::share)))
 }
 
 fn counts(report: &Report) -> Vec<(&str, u64)> {
@@ -82,7 +82,7 @@ fn endless_labels_share_one_table_that_still_names_the_rank() {
     }
     let report = report(&mut ranks);
     assert_eq!(counts(&report), [("(other labels)", 5000 - 256 - 1)]);
-    assert_eq!((report.slowest(), ranks[0].books.names.ids.len()), (Some(1), 257));
+    assert_eq!((report.slowest(), ranks[0].books.names.labels), (Some(1), 257));
 }
 
 #[test]
@@ -106,7 +106,7 @@ fn memory_is_bounded_over_ten_million_calls() {
             recorder.tally_share(&batch);
         }
     }
-    assert!(postcard::to_stdvec(recorder.tables()).unwrap().len() < 200);
+    assert!(postcard::to_stdvec(&recorder.share()).unwrap().len() < 200);
     // This rank tallies half of the calls.
-    assert_eq!(counts(&recorder.report(&[recorder.tables().to_vec()])), [("barrier", 4_999_999)]);
+    assert_eq!(counts(&recorder.report(&[recorder.share()])), [("barrier", 4_999_999)]);
 }

@@ -29,6 +29,12 @@ pub fn report(folder: &Path) -> io::Result<Report> {
     summary::report(&groups::in_order(tracks(folder)?))
 }
 
+/// The same, from what the ranks' files would hold.
+pub(crate) fn report_of<'a>(files: impl Iterator<Item = &'a Vec<u8>>) -> io::Result<Report> {
+    let tracks = files.filter_map(|bytes| Track::of_bytes(bytes).transpose());
+    summary::report(&groups::in_order(tracks.collect::<io::Result<_>>()?))
+}
+
 /// Writes one timeline of the calls recorded in `folder`, in the Chrome trace format.
 ///
 /// # Errors

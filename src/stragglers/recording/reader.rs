@@ -5,11 +5,12 @@ use std::io::{self, Cursor, Read};
 use std::path::Path;
 use std::rc::Rc;
 
+use crate::stragglers::Progress;
 use crate::stragglers::journal::{Facts, Header, MAGIC, Record};
 use crate::stragglers::tally::Charge;
 
 /// More than any record takes.
-const LONGEST_RECORD: usize = 1024;
+const LONGEST_RECORD: usize = 4096;
 const CHUNK: u64 = 64 << 10;
 
 type Open = Box<dyn Fn() -> io::Result<Box<dyn Read>>>;
@@ -27,6 +28,7 @@ pub(super) struct Track {
 pub(super) struct Call {
     pub start: u64,
     pub end: u64,
+    pub elsewhere: u64,
     pub facts: Facts<Rc<str>>,
 }
 
@@ -35,6 +37,8 @@ pub(super) enum Entry {
     Call(Call),
     Unfinished { start: u64, end: u64 },
     Spread(Rc<str>, Charge),
+    Skipped(u64),
+    Progress(u64, Progress),
 }
 
 impl Track {
@@ -71,11 +75,14 @@ pub(super) struct Reader {
     used: usize,
     names: Vec<Rc<str>>,
     last_end: u64,
+    /// For the next call.
+    elsewhere: u64,
 }
 
 impl Reader {
     fn new(input: Box<dyn Read>) -> io::Result<(Option<Header>, Self)> {
-        let mut reader = Self { input, buffer: vec![], used: 0, names: vec![], last_end: 0 };
+        let mut reader =
+            Self { input, buffer: vec![], used: 0, names: vec![], last_end: 0, elsewhere: 0 };
         reader.fill()?;
         let (magic, rest) = reader.buffer.split_at(MAGIC.len().min(reader.buffer.len()));
         if !MAGIC.starts_with(magic) {
@@ -104,7 +111,7 @@ impl Reader {
     pub fn meeting(&mut self) -> io::Result<Option<Call>> {
         while let Some(entry) = self.entry()? {
             match entry {
-                Entry::Call(call) if call.facts.synchronising && call.facts.succeeded => {
+                Entry::Call(call) if call.facts.is_meeting() => {
                     return Ok(Some(call));
                 }
                 _ => {}
@@ -140,8 +147,15 @@ impl Reader {
                 let facts = Facts { operation, label, bytes, synchronising, succeeded };
                 let start = self.last_end.checked_add(idle)?;
                 self.last_end = start.checked_add(inside)?;
-                Some(Entry::Call(Call { start, end: self.last_end, facts }))
+                let elsewhere = std::mem::take(&mut self.elsewhere);
+                Some(Entry::Call(Call { start, end: self.last_end, elsewhere, facts }))
             }
+            Record::Elsewhere(time) => {
+                self.elsewhere = time;
+                None
+            }
+            Record::Skipped(calls) => Some(Entry::Skipped(calls)),
+            Record::Progress(time, progress) => Some(Entry::Progress(time, progress)),
             Record::Unfinished { start, end } => Some(Entry::Unfinished { start, end }),
             Record::Spread { label, charge } => Some(Entry::Spread(name(label)?, charge)),
         };

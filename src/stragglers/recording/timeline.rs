@@ -38,13 +38,19 @@ impl<W: Write> Timeline<W> {
     /// Writes one row, unless the rank made no calls.
     fn track(&mut self, track: &Track, clock: &Clock, group: usize) -> io::Result<()> {
         let mut reader = track.read()?;
-        let Some(mut entry) = reader.entry()? else { return Ok(()) };
+        let mut next_call = || loop {
+            match reader.entry()? {
+                Some(Entry::Spread(..) | Entry::Skipped(_) | Entry::Progress(..)) => {}
+                entry => return io::Result::Ok(entry),
+            }
+        };
+        let Some(mut entry) = next_call()? else { return Ok(()) };
         self.start_row(track, group)?;
         let rank = track.header.rank;
         loop {
-            let next = reader.entry()?;
+            let next = next_call()?;
             match entry {
-                Entry::Call(Call { start, end, facts }) => {
+                Entry::Call(Call { start, end, facts, .. }) => {
                     let (operation, failed) = (&*facts.operation, !facts.succeeded);
                     let args = json!({
                         "rank": rank, "operation": operation, "bytes": facts.bytes, "failed": failed
@@ -56,7 +62,7 @@ impl<W: Write> Timeline<W> {
                     let args = json!({ "rank": rank });
                     self.slice("unfinished call", clock.align(start), clock.align(end), args)?;
                 }
-                Entry::Unfinished { .. } | Entry::Spread(..) => {}
+                _ => {}
             }
             let Some(next) = next else { return Ok(()) };
             entry = next;

@@ -39,6 +39,19 @@ pub async fn connect(name: u64) -> io::Result<UnixStream> {
     is_ours.then_some(stream).ok_or(ErrorKind::PermissionDenied.into())
 }
 
+/// The names of all users' listeners in this network namespace.
+pub fn listeners() -> io::Result<Vec<u64>> {
+    // Other programs' names need not be text.
+    let table = std::fs::read("/proc/thread-self/net/unix")?;
+    let name = |line: &str| match line.split_whitespace().collect::<Vec<_>>()[..] {
+        [_, _, _, "00010000", _, _, _, path] => {
+            u64::from_str_radix(path.strip_prefix("@allhands-")?, 16).ok()
+        }
+        _ => None,
+    };
+    Ok(String::from_utf8_lossy(&table).lines().filter_map(name).collect())
+}
+
 fn address(name: u64) -> String {
     format!("\0allhands-{name:016x}")
 }

@@ -15,7 +15,7 @@ mod segment;
 mod sleep;
 mod slots;
 
-pub use handoff::{Offer, accept_pipe, connect, listen, offer_pipe, take};
+pub use handoff::{Offer, accept_pipe, connect, listen, listeners, offer_pipe, take};
 pub use pipe::Pipe;
 pub use segment::{Segment, ShmWaker};
 pub use slots::{Posts, ShmSlots};

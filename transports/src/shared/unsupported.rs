@@ -9,6 +9,10 @@ use std::{
 };
 use tokio::net::{UnixListener, UnixStream};
 
+pub fn listeners() -> Result<Vec<u64>> {
+    Err(std::io::ErrorKind::Unsupported.into())
+}
+
 pub fn listen(_: u64) -> Result<UnixListener> {
     Err(Unsupported.into())
 }
