@@ -185,9 +185,16 @@ impl Call<'_> {
         plain
     }
 
-    #[inline]
+    #[inline(always)]
     fn end(&mut self) {
         self.committed = false;
+        if tracing::Level::DEBUG <= tracing::level_filters::LevelFilter::current() {
+            self.log();
+        }
+    }
+
+    #[cold]
+    fn log(&self) {
         let Group { engine, topology, .. } = &*self.group;
         if !self.operation.is_message() {
             tracing::debug!(call = %engine.signature, transport = topology.transport(), algorithm = engine.signature.scheme());

@@ -61,8 +61,9 @@ impl Group {
         options: Options,
         operation: Operation,
     ) -> Result<()> {
-        if let Some(short) = self.short_barrier(operation) {
-            return self.run_short(options, short, None, &mut []).await;
+        if self.is_short_barrier(operation) {
+            let Some(call) = self.start_short(options, None, &mut [])? else { return Ok(()) };
+            return call.finish(None, &mut []).await;
         }
         let (signature, output) = (Signature::new(operation), Bytes::Whole(&mut [][..]));
         let reduction = Reduction::of_nothing();

@@ -173,6 +173,7 @@ impl Group {
             notice: None,
             number: 0,
             next: Options::default(),
+            short: None,
             offsets: Default::default(),
             counts: Default::default(),
             pack: Default::default(),

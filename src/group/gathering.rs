@@ -71,10 +71,14 @@ impl Group {
         input: &[T],
         output: &mut [T],
     ) -> Result<()> {
-        let short = self.short_allgather::<T>(operation, size_of_val(input), size_of_val(output));
+        let is_short =
+            self.is_short_allgather::<T>(operation, size_of_val(input), size_of_val(output));
         let (input, mut output) = (cast_slice(input), self.received(output)?);
-        if let Some(short) = short {
-            return self.run_short(options, short, Some(input), output.bytes()).await;
+        if is_short {
+            let Some(call) = self.start_short(options, Some(input), output.bytes())? else {
+                return Ok(());
+            };
+            return call.finish(Some(input), output.bytes()).await;
         }
         let request = Request::of::<T>(Allgather).named(operation).input(input);
         self.run_allgather(options, request.output(output.bytes())).await

@@ -90,6 +90,8 @@ pub struct Group {
     usual: Usual,
     /// For the next call.
     next: Options,
+    /// The plan of the last call that could have been short, if it was.
+    short: Option<short::Short>,
     /// Reused by calls with uneven parts, and by `allreduce_many`.
     offsets: [Vec<usize>; 2],
     counts: [Vec<u64>; 2],

@@ -52,6 +52,6 @@ impl Group {
     /// Lets a test change how one rank chooses its algorithms, once the group has formed.
     #[doc(hidden)]
     pub fn retune(&mut self, tuning: crate::types::Tuning) {
-        self.topology.tuning = tuning;
+        (self.topology.tuning, self.short) = (tuning, None);
     }
 }

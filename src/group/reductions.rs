@@ -32,8 +32,11 @@ impl Group {
         let options = self.claim_options();
         async move {
             let mut data = self.received(data)?;
-            if let Some(short) = self.short_allreduce::<T>(&options, op, data.bytes().len()) {
-                return self.run_short(options, short, None, data.bytes()).await;
+            if self.is_short_allreduce::<T>(&options, op, data.bytes().len()) {
+                let Some(call) = self.start_short(options, None, data.bytes())? else {
+                    return Ok(());
+                };
+                return call.finish(None, data.bytes()).await;
             }
             let request = Request::reducing::<T>(Allreduce, op);
             self.run_allreduce(options, request.output(data.bytes())).await
@@ -51,10 +54,11 @@ impl Group {
         async move {
             let mut output = self.received(output)?;
             let (input, bytes) = (cast_slice(input), output.bytes().len());
-            if let Some(short) =
-                self.short_allreduce::<T>(&options, op, bytes).filter(|_| input.len() == bytes)
-            {
-                return self.run_short(options, short, Some(input), output.bytes()).await;
+            if input.len() == bytes && self.is_short_allreduce::<T>(&options, op, bytes) {
+                let Some(call) = self.start_short(options, Some(input), output.bytes())? else {
+                    return Ok(());
+                };
+                return call.finish(Some(input), output.bytes()).await;
             }
             let request = Request::reducing::<T>(Allreduce, op).input(input);
             self.run_allreduce(options, request.output(output.bytes())).await

@@ -238,7 +238,7 @@ impl Engine {
     }
 }
 
-#[inline]
+#[inline(always)]
 fn complete(
     slots: &mut allhands_transports::shared::ShmSlots,
     (signature, mine): (&Signature, &Head),

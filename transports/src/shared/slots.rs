@@ -72,6 +72,16 @@ impl ShmSlots {
         self.open_at(self.payload(self.mapping.me, self.round + 1, length), length)
     }
 
+    /// The posts of the round that has just ended.
+    ///
+    /// # Panics
+    /// If that round is not complete.
+    #[inline]
+    pub fn posts(&self) -> Posts<'_> {
+        assert!(self.seen == self.others.len());
+        Posts(self)
+    }
+
     /// Like [`open`](Self::open), for a post that has a part for each of three or more members.
     /// It gives the part for `reader`. The poster's own part is for all to read.
     #[inline]
@@ -156,7 +166,7 @@ impl ShmSlots {
     }
 
     /// Whether the round is complete. An error gives a member whose head differs, and that head.
-    #[inline]
+    #[inline(always)]
     pub fn complete(&mut self, head: &[u64; 4]) -> Result<bool, (usize, [u64; 4])> {
         while let Some(&member) = self.others.get(self.seen) {
             let [stamp, words @ ..] = self.header(member);
