@@ -87,8 +87,8 @@ impl<'a> Steps<'a> {
         self.lane(to).sends.push(phase, Transfer { buffer, range, ticket: usize::MAX, siblings });
     }
 
-    /// Queues a send that [`wait`](Self::wait) waits for too, after which its range is free. A phase
-    /// uses either this or [`send`](Self::send).
+    /// Queues a send that [`wait`](Self::wait) waits for too, after which its range is free. On one
+    /// link, a phase makes none of these after a [`send`](Self::send).
     pub fn send_stamped(&mut self, to: usize, buffer: Buffer, range: Range<usize>) {
         let (phase, ticket, siblings) = (self.engine.phase, self.ticket, self.siblings);
         self.lane(to).sends.push(phase, Transfer { buffer, range, ticket, siblings });

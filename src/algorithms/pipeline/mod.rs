@@ -52,6 +52,8 @@ struct Pipeline<'a, 'b> {
     seed: u64,
     /// The byte of the scratch that receipts use, if the first host of a chain needs them for its pace.
     receipt: Option<usize>,
+    /// On that host: who owes it receipts, and how many.
+    owed: (usize, usize),
 }
 
 /// One channel's part of a batch.
@@ -129,6 +131,7 @@ pub(crate) async fn run(
             }
         }
     }
+    pipeline.collect_receipts(0).await?;
     pipeline.retire(pipeline.window.len()).await?;
     steps.engine.kept = Some(kept);
     steps.siblings = 1;
@@ -167,7 +170,7 @@ impl<'a, 'b> Pipeline<'a, 'b> {
             [sums, plan.wire.unwrap_or(own)].map(|format| Store { format, scratch: None });
         let partials = plan.wire.unwrap_or(sums.format);
         steps.siblings = layout.channels.try_into().unwrap_or(u8::MAX);
-        let receipt = None;
+        let (receipt, owed) = Default::default();
         let mut this = Self {
             steps,
             layout,
@@ -180,6 +183,7 @@ impl<'a, 'b> Pipeline<'a, 'b> {
             origin,
             seed,
             receipt,
+            owed,
         };
 
         // A store is the output itself wherever that has the right format and order.

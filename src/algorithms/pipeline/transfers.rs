@@ -68,8 +68,6 @@ impl Pipeline<'_, '_> {
             // The first host of a chain receives nothing else that could pace it.
             let receipt = self.receipt.filter(|_| is_first);
             let task = Task::Add { ranks, receipt_for: receipt.map(|_| behind) };
-            let receipt = receipt.filter(|_| leaving > 0);
-            let awaited = if receipt.is_some() { leaving } else { awaited };
             self.begin(Unit { cell, reads, writes, task, awaited }).await?;
             if let Some(sent) = sent {
                 if encodes {
@@ -85,9 +83,22 @@ impl Pipeline<'_, '_> {
             if received.is_some() {
                 self.steps.recv(behind, Scratch, landing);
             }
-            if let Some(at) = receipt {
-                self.steps.recv(ahead, Scratch, at..at + 1);
+            if receipt.is_some() && leaving > 0 {
+                self.owed = (ahead, self.owed.1 + 1);
+                self.collect_receipts(self.window.pace()).await?;
             }
+        }
+        Ok(())
+    }
+
+    /// Waits until at most so many `bytes` have been sent with no receipt.
+    pub(super) async fn collect_receipts(&mut self, bytes: usize) -> Flow {
+        let awaited = self.partials.bytes(self.layout.piece);
+        while let Some(at) = self.receipt.filter(|_| self.owed.1 * awaited > bytes) {
+            self.begin(Unit { awaited, ..Unit::IDLE }).await?;
+            self.steps.recv(self.owed.0, Scratch, at..at + 1);
+            self.owed.1 -= 1;
+            self.retire(self.window.len()).await?;
         }
         Ok(())
     }
@@ -191,7 +202,8 @@ impl Pipeline<'_, '_> {
             Task::None => {}
             Task::Add { ranks, receipt_for } => {
                 if let Some((sender, at)) = receipt_for.zip(self.receipt) {
-                    self.steps.send_stamped(sender, Scratch, at..at + 1);
+                    // It is read only when it is needed, so nothing here may wait for that.
+                    self.steps.send(sender, Scratch, at..at + 1);
                 }
                 let landing = cell.1.start
                     ..cell.1.start + self.partials.bytes(writes.1.len() / sums.bytes(1));

@@ -103,6 +103,10 @@ impl Window {
         Area(Buffer::Scratch, start..start + bytes)
     }
 
+    pub fn pace(&self) -> usize {
+        self.pace.max(self.capacity)
+    }
+
     pub fn len(&self) -> usize {
         self.units.len()
     }
@@ -112,7 +116,7 @@ impl Window {
         let mut awaited = unit.awaited;
         let last = self.units.iter().rposition(|older| {
             awaited += older.awaited;
-            unit.waits_for(older) || unit.awaited > 0 && awaited > self.pace.max(self.capacity)
+            unit.waits_for(older) || unit.awaited > 0 && awaited > self.pace()
         });
         last.map_or(0, |last| last + 1).max((self.units.len() + 1).saturating_sub(UNITS))
     }

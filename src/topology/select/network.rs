@@ -180,7 +180,9 @@ pub(super) fn reduce(topology: &Topology, bytes: usize) -> Plan {
         _ if chain <= tree => Scheme::Ring,
         _ => Scheme::Halving,
     };
-    pipeline(topology, scheme, 1, bytes, MIB)
+    // A host in a chain passes on a slice only once all of it has come, and then at a stroke.
+    let slice = if scheme == Scheme::Ring && topology.multi_host { RING_PACE / 2 } else { MIB };
+    pipeline(topology, scheme, 1, bytes, slice)
 }
 
 /// Whether parts of so many bytes in all are better passed along in log n steps, each `times` over,
