@@ -247,8 +247,12 @@ fn check_spelling(name: &str) -> Result<()> {
         return Ok(());
     }
     // A job that went on past one of these would send its data in the clear.
-    if ["ENCRYPTED", "ENCRYPTION", "TLS", "SSL"].contains(&typed) {
-        let text = format!("{name} is not a setting: did you mean ALLHANDS_ENCRYPT?");
+    let meant = match typed.replace("SSL", "TLS").as_str() {
+        "ENCRYPTED" | "ENCRYPTION" | "TLS" => Some("ENCRYPT"),
+        longer => ["TLS_CA", "TLS_CERT", "TLS_KEY"].into_iter().find(|it| longer.starts_with(it)),
+    };
+    if let Some(meant) = meant.filter(|&meant| meant != typed) {
+        let text = format!("{name} is not a setting: did you mean ALLHANDS_{meant}?");
         return Err(Error::new(ErrorKind::Setting, text));
     }
     let distances = KNOWN.split(' ').map(|known| (strsim::osa_distance(typed, known), known));
@@ -353,7 +357,16 @@ mod tests {
         for name in ["ALLHANDS_ENCRPYT", "ALLHANDS_ENCRYPTION", "ALLHANDS_TLS"] {
             assert!(check_spelling(name).unwrap_err().to_string().ends_with("ALLHANDS_ENCRYPT?"));
         }
-        for name in ["ALLHANDS_LIVENESS_TIMEOUT", "ALLHANDS_JOIN", "ALLHANDS_HOME", "TIMOUT"] {
+        for name in ["ALLHANDS_TLS_CRT", "ALLHANDS_TLS_CERT_FILE", "ALLHANDS_SSL_CERT"] {
+            assert!(check_spelling(name).unwrap_err().to_string().ends_with("ALLHANDS_TLS_CERT?"));
+        }
+        for name in [
+            "ALLHANDS_TLS_CERT",
+            "ALLHANDS_LIVENESS_TIMEOUT",
+            "ALLHANDS_JOIN",
+            "ALLHANDS_HOME",
+            "TIMOUT",
+        ] {
             assert!(check_spelling(name).is_ok(), "{name}");
         }
     }
