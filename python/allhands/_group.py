@@ -55,6 +55,9 @@ class Group(Collectives[None]):
     def __init__(self, handle: _core.Handle) -> None:
         super().__init__(handle, False)
         self._handle, self.start = handle, Collectives(handle, True)
+        if type(self).allreduce is Collectives.allreduce:
+            # A frame of Python would add a quarter to a short call.
+            self.allreduce = handle.allreduce  # type: ignore[method-assign]
 
     @classmethod
     def from_env(cls, **settings: Unpack[Settings]) -> Self:

@@ -109,7 +109,11 @@ unsafe impl Send for Loan {}
 
 /// What keeps a call's memory alive. It must be dropped with the GIL.
 #[derive(Default)]
-pub struct Loans(Vec<Loan>);
+pub struct Loans {
+    /// Most calls have only this, which needs no list.
+    first: Option<Loan>,
+    others: Vec<Loan>,
+}
 
 /// The loans of a started call. It is a Python object, whose release PyO3 puts off until some thread has
 /// the GIL.
@@ -172,6 +176,13 @@ pub const SCALARS: [(&str, Scalar); 13] = [
 pub const NOT_CONTIGUOUS: &str = "the buffer is not contiguous in C order; pass a copy that is";
 
 impl Loans {
+    fn keep(&mut self, loan: Loan) {
+        match self.first {
+            None => self.first = Some(loan),
+            Some(_) => self.others.push(loan),
+        }
+    }
+
     /// Takes `None`, a buffer or a list of buffers.
     pub fn spans(&mut self, object: &Bound<'_, PyAny>, access: Access) -> Result<Spans> {
         if object.is_none() {
@@ -186,15 +197,18 @@ impl Loans {
     pub fn span(&mut self, object: &Bound<'_, PyAny>, access: Access) -> Result<Span> {
         let span = if access.is_described {
             let tuple = object.cast::<PyTuple>().map_err(PyErr::from)?;
-            let (address, bytes, code, owner): (usize, usize, usize, _) = tuple.extract()?;
-            self.0.push(Loan::Owner(owner));
-            Span { address, bytes, scalar: SCALARS[code].1, is_complex: false, is_writable: true }
+            // PyO3 reads signed numbers faster.
+            let (address, bytes, code, owner): (i64, i64, u8, _) = tuple.extract()?;
+            let (address, bytes, (_, scalar)) =
+                (address as usize, bytes as usize, SCALARS[usize::from(code)]);
+            self.keep(Loan::Owner(owner));
+            Span { address, bytes, scalar, is_complex: false, is_writable: true }
         // SAFETY: the object is alive, and this thread has the GIL.
         } else if unsafe { PyObject_CheckBuffer(object.as_ptr()) } == 1 {
             self.view(object)?
         } else if object.hasattr("__dlpack__")? {
             let (span, capsule) = dlpack::borrow(object)?;
-            self.0.push(Loan::Owner(capsule));
+            self.keep(Loan::Owner(capsule));
             span
         } else {
             let name = object.get_type().name()?;
@@ -219,7 +233,7 @@ impl Loans {
         // alive until then.
         let (view, format, is_contiguous) = unsafe {
             let view = Box::into_raw(Box::new(std::mem::zeroed::<View>()));
-            self.0.push(Loan::View(view));
+            self.keep(Loan::View(view));
             if PyObject_GetBuffer(object.as_ptr(), view, WITH_STRIDES_AND_FORMAT) != 0 {
                 let cause = PyErr::fetch(object.py());
                 return Err(argument(format!("the object will not lend its buffer: {cause}")));

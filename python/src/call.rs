@@ -53,7 +53,11 @@ pub struct Checked {
 
 impl Call {
     /// PyTorch allows any overlap, so its calls `may_copy`.
-    pub fn check(mut self, (rank, size): (usize, usize), may_copy: bool) -> Result<Checked> {
+    pub fn check(
+        mut self,
+        place: impl FnOnce() -> (usize, usize),
+        may_copy: bool,
+    ) -> Result<Checked> {
         if matches!((&self.input, &self.output), (Spans::None, Spans::None))
             && self.collective != Barrier
         {
@@ -77,7 +81,7 @@ impl Call {
             let counts = self.counts.iter_mut().flatten().flatten();
             counts.for_each(|count| *count = count.saturating_mul(2));
         }
-        self.find_in_place_form(rank, size);
+        self.find_in_place_form(place);
         let needs_copies = self.overlaps();
         if needs_copies && !may_copy {
             return Err(argument("a buffer that this call writes overlaps another of its buffers"));
@@ -86,8 +90,9 @@ impl Call {
     }
 
     /// One buffer may be exactly this rank's part of the other, as it is under FSDP.
-    fn find_in_place_form(&mut self, rank: usize, size: usize) {
+    fn find_in_place_form(&mut self, place: impl FnOnce() -> (usize, usize)) {
         let (&Spans::One(input), &Spans::One(output)) = (&self.input, &self.output) else { return };
+        let (rank, size) = place();
         let is_own = |part: Span, whole: Span| {
             part.bytes.checked_mul(size) == Some(whole.bytes)
                 && part.address == whole.address + rank * part.bytes
@@ -119,6 +124,20 @@ impl Call {
 }
 
 impl Checked {
+    /// The buffer and the operation, if this is an allreduce in place.
+    pub fn plain_allreduce(&self) -> Option<(Span, Op)> {
+        match self.call {
+            Call {
+                collective: Allreduce,
+                input: Spans::None,
+                output: Spans::One(span),
+                op,
+                ..
+            } => Some((span, op?)),
+            _ => None,
+        }
+    }
+
     /// # Safety
     /// The loans that the spans came from must outlive the future.
     pub async unsafe fn run(mut self, group: &mut Group) -> allhands::Result<()> {

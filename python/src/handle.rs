@@ -10,7 +10,10 @@ use crate::{
     started::Started,
     wait,
 };
-use allhands::{Group, Mailbox, Op, Quorum};
+use allhands::{
+    Group, Mailbox, Op, Quorum,
+    untyped::{Collective, Scalar},
+};
 use parking_lot::Mutex;
 use pyo3::{exceptions::PyException, prelude::*};
 use std::{
@@ -105,8 +108,21 @@ impl Options {
     #[allow(unsafe_code)]
     #[inline]
     unsafe fn run(&self, turn: &Turn<'_>, call: Checked) -> Result<()> {
-        // SAFETY: the future ends or is dropped before this returns.
-        turn.with(async |group| unsafe { call.run(self.on(group)) }.await)
+        // The typed call has a short cut for little data, which the commonest types are worth.
+        macro_rules! typed {
+            ($type:ty, $span:expr, $op:expr) => {{
+                // SAFETY: the span is writable, aligned, and the call's only one.
+                let data = unsafe { &mut *$span.as_slice::<$type>() };
+                turn.with(async |group| self.on(group).allreduce(data, $op).await)
+            }};
+        }
+        match call.plain_allreduce().map(|(span, op)| (span.scalar, span, op)) {
+            Some((Scalar::F32, span, op)) => typed!(f32, span, op),
+            Some((Scalar::F64, span, op)) => typed!(f64, span, op),
+            Some((Scalar::I64, span, op)) => typed!(i64, span, op),
+            // SAFETY: the future ends or is dropped before this returns.
+            _ => turn.with(async |group| unsafe { call.run(self.on(group)) }.await),
+        }
     }
 }
 
@@ -131,6 +147,36 @@ impl Handle {
 
     fn access(&self, writes: bool) -> Access {
         Access { is_described: self.shared.is_torch, writes }
+    }
+
+    #[inline]
+    fn check(&self, call: Call) -> Result<Checked> {
+        self.shared.queue.check_process()?;
+        let place = || {
+            let membership = self.shared.membership.lock();
+            (membership.rank, membership.size)
+        };
+        call.check(place, self.shared.is_torch)
+    }
+
+    /// The loans must be those that the call's spans came from, as in `start`.
+    #[allow(unsafe_code)]
+    #[inline]
+    fn finish(&self, py: Python<'_>, call: Checked, _: &Loans) -> Result<()> {
+        // SAFETY: the loans outlast this.
+        py.detach(|| unsafe { self.options.run(&self.shared.queue.turn()?, call) })
+    }
+
+    #[allow(unsafe_code)]
+    fn start(&self, py: Python<'_>, call: Checked, loans: Loans) -> Result<Started> {
+        let (options, [kept, lease]) = (self.options.clone(), Lease::new(py, loans)?);
+        let work = move |turn: &Turn<'_>| {
+            let _kept = kept;
+            // SAFETY: the handle ends the lease only once the job is done.
+            unsafe { options.run(turn, call) }
+        };
+        let job = self.shared.queue.start(py, Box::new(work))?;
+        Ok(Started { shared: self.shared.clone(), job, lease: Some(lease) })
     }
 
     /// Makes a blocking call that takes no buffers.
@@ -218,49 +264,61 @@ impl Handle {
 
     /// Makes a collective call, or `starts` it.
     #[pyo3(signature = (starts, collective, input, output, op = None, root = 0, counts = None, /))]
-    #[allow(clippy::too_many_arguments, unsafe_code)]
+    #[allow(clippy::too_many_arguments)]
     fn run(
         &self,
         py: Python<'_>,
         starts: bool,
-        collective: usize,
+        collective: u8,
         input: &Bound<'_, PyAny>,
         output: &Bound<'_, PyAny>,
         op: Option<&str>,
         root: i64,
         counts: Option<Counts>,
     ) -> PyResult<Option<Started>> {
-        let (shared, mut loans) = (&*self.shared, Loans::default());
+        let mut loans = Loans::default();
         let run = || {
-            shared.queue.check_process()?;
             let (sent, received) = counts.unwrap_or_default();
             let read = |counts: Option<_>| counts.map(|it| numbers("count", it)).transpose();
-            let call = Call {
-                collective: COLLECTIVES[collective].1,
+            let call = self.check(Call {
+                collective: COLLECTIVES[usize::from(collective)].1,
                 input: loans.spans(input, self.access(false))?,
                 output: loans.spans(output, self.access(true))?,
                 op: op.map(str::parse::<Op>).transpose()?,
                 root: number("root", root)?,
                 counts: [read(sent)?, read(received)?],
-            };
-            let place = |it: &Membership| (it.rank, it.size);
-            let place = place(&shared.membership.lock());
-            let call = call.check(place, shared.is_torch)?;
-            if !starts {
-                // SAFETY: the loans outlast this.
-                py.detach(|| unsafe { self.options.run(&shared.queue.turn()?, call) })?;
-                return Ok(None);
+            })?;
+            match starts {
+                true => self.start(py, call, loans).map(Some),
+                false => self.finish(py, call, &loans).map(|()| None),
             }
-            let (options, [kept, lease]) = (self.options.clone(), Lease::new(py, loans)?);
-            let work = move |turn: &Turn<'_>| {
-                let _kept = kept;
-                // SAFETY: the handle ends the lease only once the job is done.
-                unsafe { options.run(turn, call) }
-            };
-            let job = shared.queue.start(py, Box::new(work))?;
-            Ok(Some(Started { shared: self.shared.clone(), job, lease: Some(lease) }))
         };
-        shared.raise(py, run())
+        self.shared.raise(py, run())
+    }
+
+    /// Combines all ranks' `data`, element by element, in place or into `out`.
+    // This is `run` for the one call whose time is often all overhead.
+    #[pyo3(signature = (data, op = "sum", *, out = None))]
+    fn allreduce(
+        &self,
+        data: &Bound<'_, PyAny>,
+        op: &str,
+        out: Option<&Bound<'_, PyAny>>,
+    ) -> PyResult<()> {
+        let mut loans = Loans::default();
+        let mut run = || {
+            let input = out.map(|_| loans.spans(data, self.access(false))).transpose()?;
+            let call = self.check(Call {
+                collective: Collective::Allreduce,
+                input: input.unwrap_or_default(),
+                output: loans.spans(out.unwrap_or(data), self.access(true))?,
+                op: Some(if op == "sum" { Op::Sum } else { op.parse()? }),
+                root: 0,
+                counts: [None, None],
+            })?;
+            self.finish(data.py(), call, &loans)
+        };
+        self.shared.raise(data.py(), run())
     }
 
     /// Starts `task`, whose blocking calls take its place in the order.

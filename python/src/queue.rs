@@ -20,6 +20,7 @@ use std::{
     collections::VecDeque,
     future::poll_fn,
     panic::{AssertUnwindSafe, catch_unwind},
+    pin::pin,
     sync::{Arc, OnceLock},
     task::{Poll, Waker},
     time::Instant,
@@ -125,6 +126,14 @@ impl Queue {
     /// The turn for a blocking call.
     #[inline]
     pub fn turn(&self) -> Result<Turn<'_>> {
+        self.check_process()?;
+        let mut state = self.state.lock();
+        let turn = if state.jobs.is_empty() { self.take(&mut state) } else { None };
+        drop(state);
+        turn.map_or_else(|| self.await_turn(), Ok)
+    }
+
+    fn await_turn(&self) -> Result<Turn<'_>> {
         let mut next_look = None;
         loop {
             let found = self.watch(None, |state| {
@@ -232,7 +241,9 @@ impl Queue {
     }
 
     fn announce(&self, mut state: MutexGuard<'_, State>) {
-        state.sleepers.drain(..).for_each(Waker::wake);
+        while let Some(sleeper) = state.sleepers.pop() {
+            sleeper.wake();
+        }
         if state.owner.is_none() && (state.is_closed || !state.jobs.is_empty()) {
             drop(state);
             self.changed.notify_one();
@@ -244,7 +255,9 @@ impl Turn<'_> {
     #[inline]
     pub fn with<T>(&self, calls: impl AsyncFnOnce(&mut Group) -> allhands::Result<T>) -> Result<T> {
         let mut group = self.queue.group.try_lock().ok_or_else(reentered)?;
-        Ok(wait::finish(calls(group.as_mut().ok_or_else(closed)?), Some(&self.queue.abort))??)
+        // It is large, so it is made where it stays.
+        let future = pin!(calls(group.as_mut().ok_or_else(closed)?));
+        Ok(wait::finish(future, Some(&self.queue.abort))??)
     }
 
     /// Closes the group, which waits for its sends, but not beyond the `deadline`.

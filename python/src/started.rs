@@ -16,6 +16,10 @@ pub struct Started {
 impl Started {
     /// Whether it has ended, well or not.
     fn is_done(&self) -> bool {
+        if !self.job.is_done() {
+            // With no core to spare, a caller that asks in a loop would keep the worker from its call.
+            std::thread::yield_now();
+        }
         self.job.is_done() || self.shared.queue().check_process().is_err()
     }
 

@@ -126,7 +126,7 @@ def test_a_handler_that_raises_nothing_lets_the_call_go_on(job: Job) -> None:
                 group.barrier()
             job.mark("handled")
 
-        once_inside("run", handler) if group.rank == 0 else job.await_mark("handled")
+        once_inside("allreduce", handler) if group.rank == 0 else job.await_mark("handled")
         group.allreduce(data := np.ones(1))
         assert data == 2
 

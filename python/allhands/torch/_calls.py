@@ -17,6 +17,7 @@ from ._tensors import (
     Error,
     NeedsCopy,
     Tensors,
+    describe,
     describe_all,
     describe_bytes,
     overwrite,
@@ -24,7 +25,7 @@ from ._tensors import (
     scalars_in_element,
     unpack,
 )
-from ._work import MessageWork, Several, Work
+from ._work import ENDED, MessageWork, Several, Work
 
 Counts = tuple[Sequence[int] | None, Sequence[int] | None] | None
 
@@ -98,8 +99,17 @@ class Calls:
         tensors, name = _listed(tensors), _op(opts if op is None else op)
         if timeout is not None:
             opts = _Within(timeout)
-        if len(tensors) == 1 and not tensors[0].is_sparse:
-            return self._call(opts, _core.ALLREDUCE, None, tensors[0], name)
+        if len(tensors) == 1 and not (tensor := tensors[0]).is_sparse:
+            # What `dist.all_reduce` asks for. Its time is often all overhead, so it has a way of its own.
+            if not getattr(opts, "asyncOp", True) and opts.timeout <= _NO_TIME:
+                try:
+                    self._handle.allreduce(describe(tensor, name), name)
+                except NeedsCopy:
+                    pass
+                else:
+                    self._sequence += 1
+                    return ENDED
+            return self._call(opts, _core.ALLREDUCE, None, tensor, name)
         tensors = tensors.copy()
         return self._task(opts, partial(_allreduce_together, tensors=tensors, op=name), tensors)
 

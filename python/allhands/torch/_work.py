@@ -76,6 +76,18 @@ class Work(dist.Work):
             callback()
 
 
+class _Ended(Work):
+    """Stands for any call made with `asyncOp` off, for which NCCL gives no handle at all."""
+
+    def result(self) -> list[Tensor]:
+        raise Error("a call made with asyncOp=False has no result or future; its tensor has been updated")
+
+    get_future = result
+
+
+ENDED = _Ended(None, [])
+
+
 class HeldWork(Work):
     """An older PyTorch may keep only the C++ half of a handle, whose `wait` then never returns.
 
