@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 import time
+from datetime import timedelta
 from pathlib import Path
 
 import pytest
@@ -14,6 +15,7 @@ import torch
 from conftest import HANG, Job
 
 import allhands
+from allhands.torch._launcher import host_store
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 COMMAND = str(Path(sys.executable).with_name("allhands"))
@@ -85,7 +87,7 @@ dist.all_reduce(data, async_op=True).get_future().then(lambda _: print(data.item
 
     def body(rank: int) -> str | None:
         if rank == 2:
-            store = torch.distributed.TCPStore("127.0.0.1", port, is_master=True, master_listen_fd=listener.detach())
+            store = host_store(listener, timedelta(seconds=HANG))
             job.await_mark("done0")
             job.await_mark("done1")
             del store

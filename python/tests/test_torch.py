@@ -2,8 +2,11 @@
 
 import os
 import signal
+import socket
+import sys
 import threading
 import time
+import weakref
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
@@ -13,7 +16,7 @@ import torch
 import torch._dynamo  # Once here, and not in every rank.
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
-from conftest import Job
+from conftest import HANG, Job
 from torch import Tensor, nn, tensor
 from torch.distributed import checkpoint
 from torch.distributed._composable.fsdp import fully_shard
@@ -24,6 +27,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import allhands.torch
 from allhands.torch import Error
+from allhands.torch._launcher import host_store
 
 Op = dist.ReduceOp
 IS_NEW = torch.__version__ >= "2.14"
@@ -286,37 +290,38 @@ def test_each_survivor_of_ddp_names_the_rank_that_was_killed(job: Job) -> None:
 
 def test_ctrl_c_ends_a_backward_pass_and_the_peer_learns_why(job: Job) -> None:
     def body(rank: int) -> None:
+        def hook(_, bucket):
+            future = dist.all_reduce(bucket.buffer(), async_op=True).get_future().then(lambda it: it.value()[0])
+            threading.Thread(target=press, args=[sys._getframe(1)]).start()
+            return future
+
+        def press(backward) -> None:
+            # Rank 1 does not come, so once the hook has returned, the pass stays in C++.
+            while sys._current_frames()[threading.main_thread().ident] is not backward:
+                time.sleep(0.005)
+            os.kill(os.getpid(), signal.SIGINT)
+
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        dist.init_process_group("allhands", f"file://{job.store}", world_size=2, rank=rank)
         parallel = DistributedDataParallel(model())
-        for _ in range(2):
-            parallel(batch(rank)).sum().backward()
-        loss = parallel(batch(rank)).sum()
-        job.mark(f"ready{rank}")
         if rank == 1:
+            job.mark("ready")
             job.await_mark("interrupted")
             with pytest.raises(Error, match="rank 0 .*interrupted by KeyboardInterrupt"):
                 dist.barrier()
             return job.mark("told")
-
-        def press() -> None:
-            while group._get_sequence_number_for_group() == calls:
-                time.sleep(0.005)
-            # Rank 1 does not come, so by now the pass waits in C++.
-            time.sleep(0.2)
-            os.kill(os.getpid(), signal.SIGINT)
-
-        group: Any = dist.group.WORLD
-        calls = group._get_sequence_number_for_group()
-        job.await_mark("ready1")
-        threading.Thread(target=press).start()
+        job.await_mark("ready")
+        parallel.register_comm_hook(None, hook)
         with pytest.raises(KeyboardInterrupt):
             try:
-                loss.backward()
+                parallel(batch(rank)).sum().backward()
             finally:
+                # The pass ends with an error of its own, and Python then runs its handler.
                 time.sleep(0.01)
         job.mark("interrupted")
         job.await_mark("told")
 
-    world(job, 2, body)
+    job.fork(2, body)
 
 
 def test_torchs_timeouts_hold_and_name_the_absent_rank(job: Job) -> None:
@@ -401,6 +406,45 @@ def test_a_group_can_be_destroyed_and_made_again(job: Job) -> None:
             dist.destroy_process_group()
 
     job.fork(2, body)
+
+
+def test_under_our_launcher_torchs_store_may_be_named(job: Job) -> None:
+    def body(rank: int) -> None:
+        if rank == 2:
+            # As under torchrun, neither rank holds the store. Theirs would listen on every interface.
+            store = host_store(listener, timedelta(seconds=HANG))
+            job.await_mark("done0")
+            job.await_mark("done1")
+            del store
+            return
+        os.environ.update(ALLHANDS_RANK=str(rank), ALLHANDS_SIZE="2", MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
+        os.environ.update(TORCHELASTIC_USE_AGENT_STORE="True", TORCHELASTIC_RESTART_COUNT="0")
+        dist.init_process_group("allhands")
+        dist.all_gather_object(ranks := [None, None], (rank, dist.get_rank()))
+        job.mark(f"done{rank}")
+        assert ranks == [(0, 0), (1, 1)]
+
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        port = listener.getsockname()[1]
+        job.fork(3, body)
+
+
+def test_a_tensor_is_held_until_its_call_ends_and_no_longer(job: Job) -> None:
+    def body(rank: int) -> None:
+        if rank == 1:
+            job.await_mark("dropped")
+        data = torch.ones(1 << 18)
+        alive, storage = weakref.ref(data), data.untyped_storage()
+        dist.all_reduce(data, async_op=True)
+        del data
+        assert rank == 1 or alive() is not None
+        job.mark("dropped")
+        dist.barrier()
+        assert torch.empty(0).set_(storage).eq(2).all()
+        # An older PyTorch makes us hold on to a handle that nobody has waited for.
+        assert alive() is None or not IS_NEW
+
+    world(job, 2, body)
 
 
 def test_gloos_interface_is_honoured(job: Job) -> None:

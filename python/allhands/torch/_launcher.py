@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from datetime import timedelta
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import TCPStore
 
@@ -32,15 +33,21 @@ def serve() -> None:
     handlers["env"] = meet
 
 
+def host_store(listener: socket.socket, timeout: timedelta) -> TCPStore:
+    """Left to itself, a TCPStore listens on every interface. The libuv server of 2.6 takes no listener."""
+    (host, port), use_libuv = listener.getsockname(), torch.__version__ >= "2.9"
+    return TCPStore(
+        host, port, is_master=True, timeout=timeout, master_listen_fd=listener.detach(), use_libuv=use_libuv
+    )
+
+
 def _start_store(timeout: timedelta) -> Iterator[tuple[TCPStore, int, int]]:
     seconds = timeout.total_seconds()
     with Group.from_env(timeout=seconds, connect_timeout=seconds) as group:
         is_local, port = group.local_size == group.size, None
         if is_local and group.rank == 0:
-            # Left to itself, a TCPStore listens on every interface.
-            listener = socket.create_server((_LOOPBACK, 0), backlog=1024)
-            port = listener.getsockname()[1]
-            store = TCPStore(_LOOPBACK, port, is_master=True, timeout=timeout, master_listen_fd=listener.detach())
+            store = host_store(socket.create_server((_LOOPBACK, 0), backlog=1024), timeout)
+            port = store.port
         port = group.broadcast_object(port)
         if is_local and group.rank != 0:
             store = TCPStore(_LOOPBACK, port, timeout=timeout)

@@ -23,7 +23,7 @@ def form(options: Any, world: _core.Handle | None) -> _core.Handle:
 
 def _interface() -> str | None:
     ours, gloos = (os.environ.get(name, "").strip() for name in ("ALLHANDS_INTERFACE", "GLOO_SOCKET_IFNAME"))
-    return ours or gloos.split(",")[0] or None
+    return ours or gloos or None
 
 
 class _Store:
