@@ -8,7 +8,7 @@ use crate::{
 use allhands::untyped::Scalar;
 use parking_lot::Mutex;
 use pyo3::{
-    ffi,
+    ffi, intern,
     prelude::*,
     types::{PyList, PyTuple},
 };
@@ -102,6 +102,7 @@ enum Loan {
     /// It may point into itself, so it never moves.
     View(*mut View),
     Owner(#[allow(dead_code)] Py<PyAny>),
+    Tensor(Py<PyAny>),
 }
 
 // SAFETY: a view is touched only when it is made and dropped, both times with the GIL.
@@ -122,7 +123,14 @@ pub struct Lease(Mutex<Loans>);
 
 impl Lease {
     /// Gives one reference for the call and one for its handle.
-    pub fn new(py: Python<'_>, loans: Loans) -> PyResult<[Py<Self>; 2]> {
+    pub fn new(py: Python<'_>, mut loans: Loans) -> PyResult<[Py<Self>; 2]> {
+        // A tensor lets go of its memory when it is given other data.
+        let storages = loans.first.iter().chain(&loans.others).filter_map(|loan| match loan {
+            Loan::Tensor(it) => Some(it.call_method0(py, intern!(py, "untyped_storage"))),
+            _ => None,
+        });
+        let storages: Vec<_> = storages.collect::<PyResult<_>>()?;
+        loans.others.extend(storages.into_iter().map(Loan::Owner));
         let lease = Py::new(py, Self(Mutex::new(loans)))?;
         Ok([lease.clone_ref(py), lease])
     }
@@ -201,7 +209,7 @@ impl Loans {
             let (address, bytes, code, owner): (i64, i64, u8, _) = tuple.extract()?;
             let (address, bytes, (_, scalar)) =
                 (address as usize, bytes as usize, SCALARS[usize::from(code)]);
-            self.keep(Loan::Owner(owner));
+            self.keep(Loan::Tensor(owner));
             Span { address, bytes, scalar, is_complex: false, is_writable: true }
         // SAFETY: the object is alive, and this thread has the GIL.
         } else if unsafe { PyObject_CheckBuffer(object.as_ptr()) } == 1 {

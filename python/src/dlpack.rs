@@ -51,6 +51,8 @@ pub fn borrow(object: &Bound<'_, PyAny>) -> Result<(Span, Py<PyAny>)> {
         (ffi::PyCapsule_IsValid(capsule.as_ptr(), name.as_ptr()) != 0)
             .then(|| ffi::PyCapsule_GetPointer(capsule.as_ptr(), name.as_ptr()))
     };
+    // The old kind has no flags, and JAX gives it for arrays that must not change.
+    let old_flags = if object.hasattr("untyped_storage")? { 0 } else { IS_READ_ONLY };
     // SAFETY: a capsule's name says what it holds, and every version begins with its number.
     let (tensor, flags) = unsafe {
         match (content(c"dltensor_versioned"), content(c"dltensor")) {
@@ -58,7 +60,7 @@ pub fn borrow(object: &Bound<'_, PyAny>) -> Result<(Span, Py<PyAny>)> {
                 let managed = &*managed.cast::<Versioned>();
                 (&managed.tensor, managed.flags)
             }
-            (_, Some(managed)) => (&*managed.cast::<Tensor>(), 0),
+            (_, Some(managed)) => (&*managed.cast::<Tensor>(), old_flags),
             _ => return Err(argument("__dlpack__ gave no tensor of a known version")),
         }
     };

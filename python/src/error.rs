@@ -34,6 +34,16 @@ impl From<PyErr> for Failure {
 }
 
 impl Failure {
+    /// Whether the call may have ended here without a word to the peers.
+    pub fn is_refusal(&self) -> bool {
+        match self {
+            Self::Group(error) => error.kind() == ErrorKind::Argument,
+            Self::Own(kind, _) => *kind == ErrorKind::Argument,
+            Self::Raised(_) => true,
+            Self::Interrupted(_) => false,
+        }
+    }
+
     /// `class` takes a text, a kind and the culprits.
     #[cold]
     pub fn raise(self, class: &Bound<'_, PyAny>) -> PyErr {

@@ -2,8 +2,9 @@
 //!
 //! Whoever has the turn uses the group. A blocking call takes it once the queue is empty, and runs on
 //! its caller's thread. A started call runs on the worker, or on a thread that comes to wait for it
-//! first. Its callback runs within the same turn, and the calls made there go ahead of the queue: that
-//! is the only place for them on which all ranks agree.
+//! first. A callback runs after the calls that were started before it was given, and the calls made
+//! there go ahead of all others. A rank whose calls have ended by then runs it at once, so that is the
+//! only place on which all ranks agree.
 //!
 //! Nothing here waits while it holds the GIL.
 
@@ -21,7 +22,10 @@ use std::{
     future::poll_fn,
     panic::{AssertUnwindSafe, catch_unwind},
     pin::pin,
-    sync::{Arc, OnceLock},
+    sync::{
+        Arc, OnceLock,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
     task::{Poll, Waker},
     time::Instant,
 };
@@ -36,11 +40,16 @@ pub struct Queue {
     pub abort: AbortHandle,
     /// Whether Ctrl-C aborts a started call that waits, even if no Python code waits for it.
     heeds_ctrl_c: bool,
+    /// The number of a job that failed on this rank alone, until its owner has seen that, or else 0.
+    /// The peers would take the next call for that one.
+    refused: AtomicUsize,
 }
 
 #[derive(Default)]
 struct State {
     jobs: VecDeque<Arc<Job>>,
+    /// The number of the newest job.
+    newest: usize,
     /// The thread that has the turn.
     owner: Option<usize>,
     sleepers: Vec<Waker>,
@@ -51,9 +60,10 @@ struct State {
 type Work = Box<dyn FnOnce(&Turn<'_>) -> Result<()> + Send>;
 
 pub struct Job {
+    number: usize,
     work: Mutex<Option<Work>>,
     outcome: OnceLock<Result<()>>,
-    callback: Mutex<Option<Py<PyAny>>>,
+    callbacks: Mutex<Vec<Py<PyAny>>>,
     presses: Option<usize>,
 }
 
@@ -85,6 +95,7 @@ impl Queue {
             abort: group.abort_handle(),
             group: Mutex::new(Some(group)),
             heeds_ctrl_c,
+            refused: AtomicUsize::new(0),
         })
     }
 
@@ -158,10 +169,11 @@ impl Queue {
     /// It keeps the GIL, unless the job has to run at once: giving it up can cost a whole switch interval.
     pub fn start(self: &Arc<Self>, py: Python<'_>, work: Work) -> Result<Arc<Job>> {
         self.check_process()?;
-        let (job, mut state) = (self.job(work), self.state.lock());
+        let mut state = self.state.lock();
         if state.is_closed {
             return Err(closed());
         }
+        let job = self.job(&mut state, work);
         if state.owner == Some(this_thread()) {
             drop(state);
             return py.detach(|| Turn { queue: self, is_nested: true }.run(&job)).map(|()| job);
@@ -172,11 +184,13 @@ impl Queue {
         Ok(job)
     }
 
-    fn job(&self, work: Work) -> Arc<Job> {
+    fn job(&self, state: &mut State, work: Work) -> Arc<Job> {
+        state.newest += 1;
         Arc::new(Job {
+            number: state.newest,
             work: Mutex::new(Some(work)),
             outcome: OnceLock::new(),
-            callback: Mutex::new(None),
+            callbacks: Mutex::default(),
             presses: self.heeds_ctrl_c.then(ctrl_c::presses),
         })
     }
@@ -199,6 +213,9 @@ impl Queue {
         loop {
             let found = self.watch(deadline, |state| {
                 if job.is_done() {
+                    if job.number == state.newest && state.owner != Some(this_thread()) {
+                        let _ = self.refused.compare_exchange(job.number, 0, Relaxed, Relaxed);
+                    }
                     return Some(None);
                 }
                 // A call that runs here cannot be left at a deadline.
@@ -212,6 +229,18 @@ impl Queue {
                 _ => return job.outcome.get().cloned().transpose(),
             }
         }
+    }
+
+    /// Has `callback` called after `job` and those that are queued behind it, or gives it back if
+    /// `job` has ended.
+    pub fn call_back(&self, job: &Job, callback: Py<PyAny>) -> Option<Py<PyAny>> {
+        let state = self.state.lock();
+        let mut callbacks = state.jobs.back().map_or(job, Arc::as_ref).callbacks.lock();
+        if job.is_done() {
+            return Some(callback);
+        }
+        callbacks.push(callback);
+        None
     }
 
     fn work(&self) {
@@ -234,7 +263,8 @@ impl Queue {
         let mut state = self.state.lock();
         if let Some(last) = last.filter(|_| !state.is_closed) {
             // With no thread to be had, the group goes without it.
-            let _ = self.push(&mut state, self.job(last));
+            let last = self.job(&mut state, last);
+            let _ = self.push(&mut state, last);
         }
         state.is_closed = true;
         self.announce(state);
@@ -255,6 +285,11 @@ impl Turn<'_> {
     #[inline]
     pub fn with<T>(&self, calls: impl AsyncFnOnce(&mut Group) -> allhands::Result<T>) -> Result<T> {
         let mut group = self.queue.group.try_lock().ok_or_else(reentered)?;
+        if self.queue.refused.load(Relaxed) != 0 {
+            self.queue
+                .abort
+                .abort("went on without waiting for a started call, which it had refused");
+        }
         // It is large, so it is made where it stays.
         let future = pin!(calls(group.as_mut().ok_or_else(closed)?));
         Ok(wait::finish(future, Some(&self.queue.abort))??)
@@ -288,15 +323,19 @@ impl Turn<'_> {
             Err(_) => (aborted("panicked in a started call"), Ok(())),
         };
         wait::PRESSES.set(outer);
-        let mut slot = job.callback.lock();
-        let (_, callback) = (job.outcome.set(outcome), slot.take());
+        if outcome.as_ref().is_err_and(Failure::is_refusal) {
+            self.queue.refused.store(job.number, Relaxed);
+        }
+        let mut slot = job.callbacks.lock();
+        let (_, callbacks) = (job.outcome.set(outcome), std::mem::take(&mut *slot));
         drop(slot);
-        if let Some(callback) = callback {
+        if !callbacks.is_empty() {
             self.queue.announce(self.queue.state.lock());
             Python::try_attach(|py| {
-                let callback = callback.into_bound(py);
-                if let Err(error) = callback.call0() {
-                    error.write_unraisable(py, Some(&callback));
+                for callback in callbacks.into_iter().map(|it| it.into_bound(py)) {
+                    if let Err(error) = callback.call0() {
+                        error.write_unraisable(py, Some(&callback));
+                    }
                 }
             });
         }
@@ -316,11 +355,5 @@ impl Drop for Turn<'_> {
 impl Job {
     pub fn is_done(&self) -> bool {
         self.outcome.get().is_some()
-    }
-
-    /// Has `callback` called at the end, or gives it back if that has come.
-    pub fn call_back(&self, callback: Py<PyAny>) -> Option<Py<PyAny>> {
-        let mut slot = self.callback.lock();
-        if self.is_done() { Some(callback) } else { slot.replace(callback) }
     }
 }

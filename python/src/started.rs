@@ -36,9 +36,10 @@ impl Started {
         self.shared.raise(py, outcome).map(|ended| ended.is_some())
     }
 
-    /// Calls the one `callback` at its end, before the group's next call.
+    /// Calls `callback` after the calls that have been started so far, and before any other.
     fn _call_back(&self, py: Python<'_>, callback: Py<PyAny>) -> PyResult<()> {
         self.shared.raise(py, self.shared.queue().check_process())?;
-        self.job.call_back(callback).map_or(Ok(()), |callback| callback.call0(py).map(drop))
+        let due = self.shared.queue().call_back(&self.job, callback);
+        due.map_or(Ok(()), |callback| callback.call0(py).map(drop))
     }
 }

@@ -238,3 +238,15 @@ for call in (group.recv_object, alone.barrier, lambda: alone.start.barrier().wai
 time.sleep(0.05)
 """
     assert [(it.returncode, it.stderr) for it in run_pair(job, program)] == [(0, "")] * 2
+
+
+def test_a_call_never_takes_the_place_of_one_that_was_refused(job: Job) -> None:
+    def body(group: Group) -> None:
+        first = group.start.broadcast(np.ones(1), 2 if group.rank == 0 else 0)
+        second = group.start.broadcast(np.zeros(1), 0)
+        with pytest.raises(Error, match="went on without waiting for a started call"):
+            (second if group.rank == 0 else first).wait()
+        job.mark(f"done{group.rank}")
+        job.await_mark("done1")
+
+    job.groups(2, body)

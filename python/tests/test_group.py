@@ -107,9 +107,10 @@ def test_any_kind_of_buffer_is_changed_in_place(job: Job) -> None:
         for data in [array.array("d", [1, 2]), bytearray([1, 2]), (ctypes.c_int * 2)(1, 2)]:
             group.allreduce(data)
             assert list(data) == [2, 4]
-        for versioned in (True, False):
-            group.allreduce(OnlyDLPack((matrix := np.ones((3, 2), "float32"))[1:], versioned))
-            same(matrix, [[1, 1], [2, 2], [2, 2]])
+        group.allreduce(OnlyDLPack((matrix := np.ones((3, 2), "float32"))[1:]))
+        same(matrix, [[1, 1], [2, 2], [2, 2]])
+        group.allreduce(OnlyDLPack(matrix[2], versioned=False), out=matrix[0])
+        same(matrix, [[4, 4], [2, 2], [2, 2]])
 
     job.groups(2, body)
 
@@ -121,6 +122,7 @@ def test_bad_arguments_are_refused_and_spoil_nothing(job: Job) -> None:
         refusals: list[tuple[str, Any]] = [
             ("read-only", lambda: group.allreduce(frozen)),
             ("read-only", lambda: group.allreduce(OnlyDLPack(frozen))),
+            ("read-only", lambda: group.allreduce(OnlyDLPack(data, versioned=False))),
             ("read-only", lambda: group.recv(b"abc")),
             ("not contiguous", lambda: group.allreduce(data[::2])),
             ("not contiguous", lambda: group.allreduce(data.reshape(2, 4).T)),

@@ -447,6 +447,37 @@ def test_a_tensor_is_held_until_its_call_ends_and_no_longer(job: Job) -> None:
     world(job, 2, body)
 
 
+def test_a_call_keeps_the_memory_that_its_tensor_gives_up(job: Job) -> None:
+    def body(rank: int) -> None:
+        if rank == 1:
+            job.await_mark("replaced")
+        data = torch.ones(1 << 24)
+        work = dist.all_reduce(data, async_op=True)
+        if rank == 0:
+            data.data = torch.zeros(1)
+            job.mark("replaced")
+        work.wait()
+        assert rank == 0 or data.eq(2).all()
+
+    world(job, 2, body)
+
+
+def test_a_callbacks_call_has_the_same_place_on_a_fast_and_a_slow_rank(job: Job) -> None:
+    def body(rank: int) -> None:
+        if rank == 1:
+            job.await_mark("attached")
+        data = [tensor([value]) for value in (1, 10, 100)]
+        works = [dist.all_reduce(it, async_op=True) for it in data[:2]]
+        if rank == 1:
+            works[1].wait()
+        future = works[0].get_future().then(lambda _: dist.all_reduce(data[2]))
+        job.mark("attached")
+        future.wait()
+        assert data == [2, 20, 200]
+
+    world(job, 2, body)
+
+
 def test_gloos_interface_is_honoured(job: Job) -> None:
     def body(rank: int) -> None:
         os.environ.update(ALLHANDS_INTERFACE="", GLOO_SOCKET_IFNAME="missing7,lo")
