@@ -46,6 +46,8 @@ CASES = {
     "reduce-scatter": Case([4] * 4, LINK, "reduce_scatter", [16 * MIB], 1.12),
     "allgather": Case([4] * 4, LINK, "allgather", [16 * MIB], 1.12),
     "reduce": Case([4] * 4, LINK, "reduce", [8 * MIB], 1.12),
+    "gather": Case([4] * 8, LINK, "gather", [16 * MIB], 1.12),
+    "scatter": Case([4] * 8, LINK, "scatter", [16 * MIB], 1.12),
     "bf16": Case([2] * 4, LINK, "allreduce", [8 * MIB], 1.7, variant="bf16"),
     "int8": Case([2] * 4, LINK, "allreduce", [16 * MIB], 0.33, variant="int8"),
     "capped": Case([1] * 4, ("capped", 200), "allreduce", [16 * MIB], 1 / 0.85),
@@ -63,7 +65,7 @@ def measure(name: str) -> bool:
         for host, count in enumerate(case.ranks)
         for _ in range(count)
     ]
-    parts = len(hosts) if case.op in ("reduce_scatter", "allgather") else 1
+    parts = len(hosts) if case.op in ("reduce_scatter", "allgather", "gather", "scatter") else 1
     for size in case.sizes:
         ours = drivers.measure(f"auto-{case.variant}", hosts, case.op, [size // parts])[0] / 1e3
         # Gloo has no compression, and its driver no bf16, so there it sums as many bytes of f32.

@@ -3,10 +3,11 @@
 use super::{
     Buffer::*,
     Flow, Kernel, Plan, Reduction, Scheme, Steps, select,
-    shapes::{block, blocks, doublings, whole},
+    shapes::{Binomial, block, blocks, doublings, whole},
     widened::Widened,
 };
 use allhands_transports::copy;
+use std::ops::Range;
 
 pub(crate) async fn run(
     steps: &mut Steps<'_>,
@@ -45,34 +46,84 @@ async fn in_own_type(
     Ok(())
 }
 
-/// Hillis and Steele's scan, for short buffers: in each of log n steps a rank passes on the total of
-/// a run of ranks that ends with itself, and so doubles that run.
+/// For short buffers. Each run of ranks on one host scans itself, the last ranks of the runs scan
+/// their totals, and each hands what came before its run down a tree.
 async fn doubling(steps: &mut Steps<'_>, kernel: &dyn Kernel, inclusive: bool) -> Flow {
-    let (me, size, length) = (steps.topology.all.me, steps.topology.all.size(), steps.output.len());
-    let (landing, total) = (0..length, length.next_multiple_of(64));
-    steps.reserve(total + length)?;
-    copy(&mut steps.engine.scratch.bytes()[total..][..length], &steps.output[0..length]);
-    for distance in doublings(size) {
-        if me + distance < size {
-            steps.send(me + distance, Scratch, total..total + length);
+    let (topology, length) = (steps.topology, steps.output.len());
+    let (me, size, stride) = (topology.all.me, topology.all.size(), length.next_multiple_of(64));
+    let ends_run = |&rank: &usize| {
+        rank + 1 == size || topology.positions[rank].0 != topology.positions[rank + 1].0
+    };
+    let mut ends = std::mem::take(&mut steps.engine.peers);
+    ends.clear();
+    ends.extend((0..size).filter(ends_run));
+    let run = ends.partition_point(|&end| end < me);
+    let (start, end) = (run.checked_sub(1).map_or(0, |it| ends[it] + 1), ends[run]);
+
+    steps.reserve(2 * stride + length)?;
+    let (landing, total) = (0..length, stride..stride + length);
+    copy(&mut steps.engine.scratch.bytes()[total.clone()], &steps.output[0..length]);
+    // An exclusive scan overwrites the output with the first thing that it receives.
+    let mut has_result = inclusive;
+    let mut take = |steps: &mut Steps<'_>, from: Range<usize>| {
+        let (earlier, output) = (&steps.engine.scratch.bytes()[from], &mut steps.output[0..length]);
+        match std::mem::replace(&mut has_result, true) {
+            true => prepend(kernel, earlier, output),
+            false => copy(output, earlier),
         }
-        if me >= distance {
-            steps.recv(me - distance, Scratch, landing.clone());
-        }
-        steps.finish().await?;
-        if me < distance || length == 0 {
-            continue;
-        }
-        let (earlier, total) = steps.engine.scratch.bytes().split_at_mut(total);
-        let (earlier, output) = (&earlier[..length], &mut steps.output[0..length]);
-        prepend(kernel, earlier, &mut total[..length]);
-        if inclusive || distance > 1 {
-            prepend(kernel, earlier, output);
-        } else {
-            copy(output, earlier);
+    };
+    for distance in doublings(end + 1 - start) {
+        let to = Some(me + distance).filter(|&it| it <= end);
+        let from = me.checked_sub(distance).filter(|&it| it >= start);
+        if double(steps, kernel, total.clone(), to, from).await? {
+            take(steps, landing.clone());
         }
     }
+    let before = 2 * stride..2 * stride + length;
+    for distance in doublings(ends.len()).filter(|_| me == end) {
+        let (to, from) = (ends.get(run + distance), run.checked_sub(distance).map(|it| ends[it]));
+        if double(steps, kernel, total.clone(), to.copied(), from).await? {
+            let (earlier, before) = steps.engine.scratch.bytes().split_at_mut(before.start);
+            match distance {
+                1 => copy(&mut before[..length], &earlier[..length]),
+                _ => prepend(kernel, &earlier[..length], &mut before[..length]),
+            }
+        }
+    }
+    steps.engine.peers = ends;
+    if run == 0 {
+        return Ok(());
+    }
+    let tree = Binomial { size: end + 1 - start, root: end - start };
+    if let Some(parent) = tree.parent(me - start) {
+        steps.recv(start + parent, Scratch, before.clone());
+        steps.finish().await?;
+    }
+    for child in tree.children(me - start).rev() {
+        steps.send(start + child, Scratch, before.clone());
+    }
+    steps.finish().await?;
+    take(steps, before);
     Ok(())
+}
+
+/// A step of Hillis and Steele's scan: passes on the `total` of the ranks up to this one, and doubles
+/// their number. Says whether something came, which then lies at the start of the scratch.
+async fn double(
+    steps: &mut Steps<'_>,
+    kernel: &dyn Kernel,
+    total: Range<usize>,
+    to: Option<usize>,
+    from: Option<usize>,
+) -> Flow<bool> {
+    to.into_iter().for_each(|to| steps.send(to, Scratch, total.clone()));
+    from.into_iter().for_each(|from| steps.recv(from, Scratch, 0..total.len()));
+    steps.finish().await?;
+    if from.is_some() {
+        let (earlier, later) = steps.engine.scratch.bytes().split_at_mut(total.start);
+        prepend(kernel, &earlier[..total.len()], &mut later[..total.len()]);
+    }
+    Ok(from.is_some())
 }
 
 /// From each rank to the next, in blocks: n - 1 steps, b bytes a rank, and a fold in rank order.

@@ -1,5 +1,5 @@
 use super::{
-    algorithms::{self, Spans, exchange, reduce},
+    algorithms::{self, Spans, exchange, reduce, scan},
     progress::{Counts, Steps},
     run, run_alone, topology,
 };
@@ -42,12 +42,24 @@ enum Call {
     Gather,
     Scatter,
     Alltoall,
+    Scan,
+    Exscan,
 }
 
 use Call::*;
 
-const CALLS: [Call; 8] =
-    [Allreduce, ReduceScatter, Reduce, Allgather, Broadcast, Gather, Scatter, Alltoall];
+const CALLS: [Call; 10] = [
+    Allreduce,
+    ReduceScatter,
+    Reduce,
+    Allgather,
+    Broadcast,
+    Gather,
+    Scatter,
+    Alltoall,
+    Scan,
+    Exscan,
+];
 
 /// Makes a call on u32s whose whole buffer has parts at these `offsets`. Gives whether its result is right.
 async fn make(call: Call, steps: &mut Steps<'_>, offsets: &[usize]) -> bool {
@@ -67,6 +79,7 @@ async fn make(call: Call, steps: &mut Steps<'_>, offsets: &[usize]) -> bool {
         Gather => select::gather(topology, bytes),
         Scatter => select::scatter(topology, bytes),
         Alltoall => select::alltoall(topology, size * size_of::<u32>()),
+        Scan | Exscan => select::scan(topology, bytes, &sum),
     };
     steps.follow(plan, bytes);
     let (flow, is_right) = match call {
@@ -110,6 +123,12 @@ async fn make(call: Call, steps: &mut Steps<'_>, offsets: &[usize]) -> bool {
                 algorithms::broadcast(&mut steps.over(None, cast_slice_mut(&mut whole)), root)
                     .await;
             (flow, whole == values(root))
+        }
+        Scan | Exscan => {
+            let ranks = me + usize::from(matches!(call, Scan));
+            let mut steps = steps.over(None, cast_slice_mut(&mut whole));
+            let flow = scan::run(&mut steps, plan, &sum, ranks > me).await;
+            (flow, ranks == 0 || whole.into_iter().eq((0..bytes / 4).map(|it| total(ranks, it))))
         }
         Scatter => {
             let mut steps = steps.over(Some(cast_slice(&whole)), cast_slice_mut(&mut part));
@@ -176,6 +195,13 @@ fn short_calls_take_few_steps_and_peers() {
             assert!(steps <= 10 && peers <= 21, "{call:?} takes {steps} steps and {peers} peers");
         }
     }
+}
+
+#[test]
+fn a_short_scan_leaves_a_host_once_a_step() {
+    let topology = even(8, 6);
+    let counts = check(Scan, &topology, ROOMY, &evenly(&topology, KIB));
+    assert_eq!(load(&topology, &counts), (3 * KIB) as f64);
 }
 
 #[test]

@@ -149,7 +149,7 @@ fn in_a_grid_a_rank_that_only_waits_for_the_slow_one_is_not_marked() {
             column.label("dp").barrier().unwrap();
         }
         let report = column.stragglers().unwrap();
-        assert_eq!(report.slowest(), (me % 2 == 0).then_some(1), "{report}");
+        assert_eq!(report.slowest(), me.is_multiple_of(2).then_some(1), "{report}");
     };
     record(4, body, |folder, processes| {
         all_succeed(processes);

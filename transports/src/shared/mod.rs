@@ -5,6 +5,7 @@
 //! write out of turn, but no value read from the segment can send an access out of bounds.
 
 mod adaptive_copy;
+mod arrivals;
 #[cfg(target_os = "linux")]
 mod handoff;
 #[cfg(not(target_os = "linux"))]

@@ -9,7 +9,10 @@ use std::{
     os::fd::OwnedFd,
     ptr::NonNull,
     slice,
-    sync::{Arc, atomic::AtomicU64},
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
 };
 
 /// Processors fetch cache lines in pairs, so words with different writers stay this far apart.
@@ -168,7 +171,13 @@ impl Segment {
         let base =
             unsafe { mmap(std::ptr::null_mut(), length, access, MapFlags::SHARED, memory, 0) }?;
         let base = NonNull::new(base.cast()).ok_or(io::ErrorKind::OutOfMemory)?;
-        Ok(Self(Arc::new(Mapping { base, length, geometry, me, wakers })))
+        let mapping = Mapping { base, length, geometry, me, wakers };
+        // A page lands in the memory nearest to whoever touches it first. All other pages are written
+        // before they are read, but a slot's first is watched by those who wait for its member.
+        for round in (0..2).filter(|_| geometry.slots > 0) {
+            mapping.words::<1>(geometry.slot(me, round))[0].store(0, Relaxed);
+        }
+        Ok(Self(Arc::new(mapping)))
     }
 
     /// The bytes that a segment for `members` ranks takes once every page has been touched.

@@ -1,10 +1,16 @@
 //! Rounds in which every member posts once and reads what all the others posted.
 #![allow(unsafe_code)]
 
-use super::segment::Mapping;
+use super::{
+    arrivals,
+    segment::{APART, Mapping},
+};
 use std::sync::{
     Arc,
-    atomic::Ordering::{Acquire, Relaxed, Release},
+    atomic::{
+        AtomicU64,
+        Ordering::{Acquire, Relaxed, Release},
+    },
 };
 
 /// A slot opens with the round's number and the call's head. A short payload follows in the same
@@ -15,6 +21,8 @@ const WHOLE_AT: usize = LINE;
 const PARTS_AT: usize = WHOLE_AT + ShmSlots::CAPACITY;
 /// Among many members each part is a small share of this. Pages that no part reaches cost nothing.
 const PARTS: usize = 1 << 20;
+/// The nodes of the tree of [`arrivals`] that start with this member.
+const NODES_AT: usize = PARTS_AT + PARTS;
 /// The odd size keeps the members' slots out of each other's cache sets.
 pub(super) const SLOT: usize = ShmSlots::CAPACITY + PARTS + 4096 + 256;
 
@@ -41,6 +49,8 @@ pub struct ShmSlots {
     round: u64,
     /// How many of `others` are known to have posted it.
     seen: usize,
+    /// Whether this member learns of the round's end from the tree of [`arrivals`].
+    heeds_tree: bool,
     /// How far apart the parts of a slot lie.
     stride: usize,
 }
@@ -60,7 +70,8 @@ impl ShmSlots {
         let others: Box<[usize]> = present.iter().copied().filter(|&m| m != mapping.me).collect();
         let me = present.iter().take_while(|&&member| member != mapping.me).count();
         let (seen, stride) = (others.len(), Self::part_capacity(present.len()));
-        Self { seen, others, present: present.into(), me, mapping, round: 0, stride }
+        let present = present.into();
+        Self { seen, others, present, me, mapping, round: 0, heeds_tree: false, stride }
     }
 
     /// The next post, `length` bytes to fill in, and the posts of the round that has just ended.
@@ -157,17 +168,45 @@ impl ShmSlots {
             word.store(value, Relaxed);
         }
         stamp.store(self.round, Release);
+        if self.present.len() > arrivals::FEW {
+            self.arrive(head);
+        }
         self.mapping.wake(self.others.iter().copied());
     }
 
+    #[inline(never)]
+    fn arrive(&mut self, head: &[u64; 4]) {
+        let agrees = |place: usize| {
+            let [_, words @ ..] = self.header(self.present[place]);
+            words.each_ref().map(|word| word.load(Relaxed)) == *head
+        };
+        let node = |first, level| self.node(first, level);
+        arrivals::arrive((self.me, self.present.len()), self.round, node, agrees);
+        self.heeds_tree = true;
+    }
+
     #[inline]
-    fn header(&self, member: usize) -> &[std::sync::atomic::AtomicU64; 5] {
+    fn node(&self, first: usize, level: usize) -> &AtomicU64 {
+        let slot = self.mapping.geometry.slot(self.present[first], self.round);
+        &self.mapping.words::<1>(slot + NODES_AT + level * APART)[0]
+    }
+
+    #[inline]
+    fn header(&self, member: usize) -> &[AtomicU64; 5] {
         self.mapping.words(self.mapping.geometry.slot(member, self.round))
     }
 
     /// Whether the round is complete. An error gives a member whose head differs, and that head.
     #[inline(always)]
     pub fn complete(&mut self, head: &[u64; 4]) -> Result<bool, (usize, [u64; 4])> {
+        if self.heeds_tree {
+            match arrivals::outcome(self.node(0, 0), self.round) {
+                None => return Ok(false),
+                Some(true) => self.seen = self.others.len(),
+                Some(false) => {}
+            }
+            self.heeds_tree = false;
+        }
         while let Some(&member) = self.others.get(self.seen) {
             let [stamp, words @ ..] = self.header(member);
             if stamp.load(Acquire) != self.round {
@@ -183,7 +222,8 @@ impl ShmSlots {
     }
 
     /// Asks the member that [`complete`](Self::complete) stopped at for a wake-up when it posts.
-    pub fn announce(&self, waker: &super::ShmWaker) {
+    pub fn announce(&mut self, waker: &super::ShmWaker) {
+        self.heeds_tree = false;
         waker.announce(self.others.get(self.seen).copied());
     }
 

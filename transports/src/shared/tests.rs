@@ -18,6 +18,16 @@ async fn pair() -> [Segment; 2] {
     host(2).await.try_into().unwrap()
 }
 
+/// They share one waker, since one each in every member would take too many descriptors.
+fn crowd(present: &[usize]) -> Vec<ShmSlots> {
+    let geometry = segment::Geometry::new(present.len());
+    let memory = rustix::fs::memfd_create("crowd", rustix::fs::MemfdFlags::CLOEXEC).unwrap();
+    rustix::fs::ftruncate(&memory, geometry.length() as u64).unwrap();
+    let wakers = vec![std::sync::Arc::new(Waker::new().unwrap()); present.len()];
+    let map = |&me: &usize| Segment::map(&memory, geometry, wakers.clone(), me).unwrap();
+    present.iter().map(|me| map(me).split(present).0).collect()
+}
+
 fn meet(all: &mut [ShmSlots]) {
     all.iter_mut().for_each(|slots| slots.post(&[0; 4]));
     all.iter_mut().for_each(|slots| assert_eq!(slots.complete(&[0; 4]), Ok(true)));
@@ -82,6 +92,36 @@ async fn a_round_completes_when_all_have_posted_the_same_head() {
     first.post(&[2; 4]);
     second.post(&[3; 4]);
     assert_eq!(first.complete(&[2; 4]), Err((1, [3; 4])));
+}
+
+#[test]
+fn a_crowds_round_ends_with_its_last_post_and_shows_any_odd_head() {
+    let mut random = fastrand::Rng::with_seed(3);
+    for members in [17, 65, 192] {
+        let present = Vec::from_iter(0..members);
+        let mut all = crowd(&present);
+        let rounds = 20;
+        for round in 1..=rounds {
+            let (mut order, odd) = (present.clone(), random.usize(..members));
+            random.shuffle(&mut order);
+            for (posted, &member) in order.iter().enumerate() {
+                if let Some(&earlier) = order[..posted].last() {
+                    assert_eq!(all[earlier].complete(&[0; 4]), Ok(false));
+                }
+                all[member].open(1).0[0] = (member + round) as u8;
+                all[member].post(&[u64::from(round == rounds && member == odd); 4]);
+            }
+            for (member, slots) in all.iter_mut().enumerate().filter(|it| it.0 != odd) {
+                if round == rounds {
+                    assert_eq!(slots.complete(&[0; 4]), Err((odd, [1; 4])), "{member}");
+                } else {
+                    assert_eq!(slots.complete(&[0; 4]), Ok(true));
+                    assert_eq!(slots.posts().of(odd, 1), [(odd + round) as u8]);
+                }
+            }
+            assert!(round == rounds || all[odd].complete(&[0; 4]) == Ok(true));
+        }
+    }
 }
 
 #[tokio::test]
