@@ -85,6 +85,11 @@ pub(crate) struct Runtime {
 impl Runtime {
     /// Starts a runtime, which can dial in any case, and be dialled if it `listens`.
     pub fn start(settings: &Settings, listens: bool) -> Result<Self> {
+        if !allhands_transports::tcp::SETTLES {
+            tracing::warn!(
+                "on this system, close each group before exiting, or its last bytes may be lost"
+            );
+        }
         let (id, tls) = (super::random()?, Tls::new(settings, listens)?);
         let key = Key::new(settings.secret(), settings.protection()?);
         let (listeners, mut contact) = match listens {
