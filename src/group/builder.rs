@@ -150,7 +150,7 @@ impl<G> Builder<G> {
         self.set(|it| it.streams = Some(count))
     }
 
-    /// When TCP links are made (`ALLHANDS_MESH`). Without it, a group of up to 64 hosts makes all of
+    /// When TCP links are made (`ALLHANDS_MESH`). Without it, a job of up to 64 hosts makes all of
     /// them as it forms or regroups, and any other makes each on first use. All ranks must choose the
     /// same.
     pub fn mesh(self, mesh: Mesh) -> Self {

@@ -17,7 +17,7 @@ use sha2::Sha256;
 const MAGIC: [u8; 8] = *b"allhands";
 /// Changes whenever ranks of two releases could misread each other. Data travels in the host's byte
 /// order and word size, so a host that differs in either has another version.
-pub(crate) const VERSION: u16 = if usize::BITS == 64 { 3 } else { 3 + (1 << 14) };
+pub(crate) const VERSION: u16 = if usize::BITS == 64 { 4 } else { 4 + (1 << 14) };
 /// These bits go with the version, and give the sender's protection.
 const EPHEMERAL: u16 = 1 << 12;
 const CERTIFIED: u16 = 1 << 13;

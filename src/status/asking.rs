@@ -69,35 +69,47 @@ async fn canvass(sockets: &[u64], job: Option<&str>, query: Query, patience: Dur
         let asking = async { put::<(String, u64)>(open(name).await?, &Question::Job).await };
         (name, timeout(patience, asking).await.unwrap_or_else(|late| Err(late.into())))
     };
-    let count = async |name: u64| {
+    let count = async |name: u64, key: u64| {
         let asking = async { put::<Census>(open(name).await?, &query.question()).await };
-        (name, timeout(query.limit(), asking).await.unwrap_or_else(|late| Err(late.into())))
+        (name, key, timeout(query.limit(), asking).await.unwrap_or_else(|late| Err(late.into())))
     };
     let mut introducing = FuturesUnordered::from_iter(sockets.iter().map(|&name| introduce(name)));
     let (mut counting, mut jobs, mut canvass) =
-        (FuturesUnordered::new(), BTreeSet::new(), Canvass::default());
+        (FuturesUnordered::new(), BTreeMap::<u64, Vec<u64>>::new(), Canvass::default());
     let mut unknown = BTreeSet::from_iter(sockets.iter().copied());
     while !(unknown.is_empty() && counting.is_empty()) {
         let (name, outcome) = tokio::select! {
             Some((name, outcome)) = introducing.next() => (name, outcome.map(|(its_job, key)| {
-                if job.is_none_or(|job| job == its_job) && unknown.contains(&name) && jobs.insert(key) {
-                    counting.push(count(name));
+                if job.is_none_or(|job| job == its_job) && unknown.contains(&name) {
+                    jobs.entry(key).and_modify(|spares| spares.push(name)).or_insert_with(|| {
+                        counting.push(count(name, key));
+                        Vec::new()
+                    });
                 }
             })),
-            Some((name, outcome)) = counting.next() => (name, outcome.map(|census| {
-                census.sockets().for_each(|name| _ = unknown.remove(&name));
-                canvass.censuses.push((name, census));
-            })),
+            Some((name, key, outcome)) = counting.next() => {
+                // If the rank has just exited, another of its job takes over.
+                if outcome.as_ref().is_err_and(|error| error.kind() != io::ErrorKind::TimedOut) {
+                    match jobs.get_mut(&key).and_then(Vec::pop) {
+                        Some(spare) => counting.push(count(spare, key)),
+                        None => drop(jobs.remove(&key)),
+                    }
+                }
+                (name, outcome.map(|census| {
+                    census.sockets().for_each(|name| _ = unknown.remove(&name));
+                    canvass.censuses.push((name, census));
+                }))
+            }
             else => break,
         };
         unknown.remove(&name);
         // Any other failure is that of a process which is no rank, or is one no longer.
-        use io::ErrorKind::{TimedOut, Unsupported, WouldBlock};
+        use io::ErrorKind::{InvalidData, TimedOut, Unsupported, WouldBlock};
         match outcome.map_err(|error| (error.kind(), error)) {
             Err((TimedOut | WouldBlock, _)) => {
                 canvass.mute.insert(name, "it is stopped or frozen".into())
             }
-            Err((Unsupported, error)) => canvass.mute.insert(name, error.to_string()),
+            Err((InvalidData | Unsupported, error)) => canvass.mute.insert(name, error.to_string()),
             _ => None,
         };
     }
@@ -114,10 +126,15 @@ async fn canvass(sockets: &[u64], job: Option<&str>, query: Query, patience: Dur
 pub async fn ask_host(pid: Option<u32>, job: Option<&str>, query: Query) -> Result<Vec<Report>> {
     let listed = shared::listeners()
         .map_err(|error| Error::from(error).during("cannot list this host's ranks"));
-    let mut pids = BTreeMap::new();
+    let (mut pids, mut is_clogged) = (BTreeMap::new(), false);
     for name in listed? {
-        let stream = shared::connect(name).await;
-        pids.extend(stream.ok().and_then(|it| Some((name, it.peer_cred().ok()?.pid()? as u32))));
+        match shared::connect(name).await {
+            Ok(it) => {
+                pids.extend(it.peer_cred().ok().and_then(|it| Some((name, it.pid()? as u32))))
+            }
+            // A stopped rank's queue fills up with earlier questions.
+            Err(error) => is_clogged |= error.kind() == io::ErrorKind::WouldBlock,
+        }
     }
     let is_wanted =
         |name: &u64| pid.is_none_or(|pid| host::lineage(pids[name]).any(|it| it == pid));
@@ -134,6 +151,10 @@ pub async fn ask_host(pid: Option<u32>, job: Option<&str>, query: Query) -> Resu
         more.mute.retain(|name, _| mute.contains(name));
         found.censuses.append(&mut more.censuses);
         found.mute = more.mute;
+    }
+    if is_clogged && found.censuses.is_empty() && found.mute.is_empty() {
+        let text = "a rank on this host takes no more questions, so it has long been stopped";
+        return Err(Error::new(ErrorKind::Timeout, text));
     }
     let reports = found.censuses.into_iter().map(|(_, census)| Report::new(census, query));
     let mute = Vec::from_iter(found.mute.into_iter().map(|(name, cause)| (pids[&name], cause)));

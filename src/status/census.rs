@@ -33,15 +33,17 @@ pub(super) async fn take(monitor: &Arc<Monitor>, terms: Terms) -> Findings {
         let _ = timeout(terms.patience / 3, ended.wait()).await;
         let (missing, relays) = {
             let answers = answers.lock();
-            let is_missing =
-                |rank: &usize| matches!(answers.get(rank), None | Some(Answer::Mute(_)));
+            let is_missing = |rank: &usize| {
+                matches!(answers.get(rank), None | Some(Answer::Mute(_) | Answer::Unasked))
+            };
             let can_relay = |rank: &usize| {
                 matches!(answers.get(rank), Some(Answer::Snapshot(..)))
                     && members[*rank].place != members[monitor.rank].place
             };
             let mut relays = (0..members.len()).filter(can_relay);
             (
-                Vec::from_iter((0..members.len()).filter(is_missing)),
+                // The direct dials go upwards, and may all be held up by the same frozen ranks.
+                Vec::from_iter((0..members.len()).rev().filter(is_missing)),
                 [relays.next(), relays.next_back()],
             )
         };
@@ -56,11 +58,14 @@ pub(super) async fn take(monitor: &Arc<Monitor>, terms: Terms) -> Findings {
     let ((), indirect) = tokio::join!(direct, indirect);
     let (mut answers, mut relayed) = (answers.into_inner(), Vec::new());
     for (rank, answer) in indirect {
-        if matches!((&answers[&rank], &answer), (Answer::Mute(_), Answer::Snapshot(..))) {
-            answers.insert(rank, answer);
-            relayed.push(rank);
+        match (&answers[&rank], &answer) {
+            (Answer::Mute(_), Answer::Snapshot(..)) => relayed.push(rank),
+            (Answer::Unasked, _) => {}
+            _ => continue,
         }
+        answers.insert(rank, answer);
     }
+    relayed.sort_unstable();
     let process = |it: &Member| Process {
         host: it.host.clone(),
         pid: it.pid,
@@ -105,8 +110,10 @@ async fn gather(
             return (rank, answer);
         }
         let question = Question::Ranks(monitor.roster.id, vec![rank], terms);
+        let is_late = Instant::now() + terms.patience.min(MOST_PATIENCE) / 4 > deadline;
         let answer = ask(monitor, rank, &question, deadline).await.map(|mut it| it.pop());
-        let answer = answer.unwrap_or_else(|cause| gone(rank).or(Some(Answer::Mute(cause))));
+        let silence = |cause| if is_late { Answer::Unasked } else { Answer::Mute(cause) };
+        let answer = answer.unwrap_or_else(|cause| gone(rank).or(Some(silence(cause))));
         (rank, answer.unwrap_or(Answer::Elsewhere))
     };
     // The job needs its descriptors more, and a dial takes one for each of the peer's addresses.

@@ -56,6 +56,8 @@ enum Answer {
     Left,
     /// Why there was none.
     Mute(String),
+    /// Its turn came too late for its silence to mean anything.
+    Unasked,
 }
 
 #[derive(Debug, Serialize, Deserialize)]

@@ -39,6 +39,8 @@ pub enum Presence {
     Regrouping,
     /// It gave no answer.
     NoAnswer,
+    /// Waiting for others used up the time.
+    NotAsked,
     /// It ended with no goodbye.
     Exited,
     /// It has dropped its groups.
@@ -177,6 +179,7 @@ impl Rank {
             Answer::Snapshot(it, _) if it.is_regrouping => (Presence::Regrouping, None, Some(it)),
             Answer::Snapshot(it, _) => (Presence::Running, None, Some(it)),
             Answer::Elsewhere => (Presence::Regrouping, None, None),
+            Answer::Unasked => (Presence::NotAsked, None, None),
             Answer::Exited => (Presence::Exited, None, None),
             Answer::Left => (Presence::Left, None, None),
             Answer::Mute(cause) => (Presence::NoAnswer, Some(cause), None),

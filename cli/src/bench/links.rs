@@ -40,7 +40,9 @@ pub fn main(options: &Options) -> Result<ExitCode> {
     };
     let mut out = io::stdout().lock();
     match options.json {
-        true => writeln!(out, "{}", serde_json::to_string_pretty(&survey)?)?,
+        true => {
+            writeln!(out, "{}", crate::text::plain_json(&serde_json::to_string_pretty(&survey)?))?
+        }
         false => print(&survey, &mut out)?,
     }
     Ok(if survey.is_sound() { ExitCode::SUCCESS } else { crate::TROUBLE.into() })

@@ -57,7 +57,7 @@ pub fn main(options: &Options) -> Result<ExitCode> {
         let reports = reports?;
         for (index, report) in reports.iter().enumerate() {
             text += &match options.json {
-                true => serde_json::to_string(report)? + "\n",
+                true => crate::text::plain_json(&serde_json::to_string(report)?) + "\n",
                 false => ["\n"[..index.min(1)].into(), table::render(report)].concat(),
             };
         }

@@ -66,6 +66,7 @@ fn row(lines: &[Line<'_>]) -> [String; 9] {
         (Presence::Running, None) => "(in no call)".into(),
         (Presence::Regrouping, None) => "(regrouping)".into(),
         (Presence::NoAnswer, None) => "(no answer)".into(),
+        (Presence::NotAsked, None) => "(not asked in time)".into(),
         (Presence::Exited, None) => "(has exited)".into(),
         (Presence::Left, None) => "(has left)".into(),
     };
