@@ -7,7 +7,7 @@ use crate::support::{
 };
 use allhands::testing::{Launcher, Process, Rank, Ranks};
 use allhands::{Op::Sum, blocking::Group};
-use rustix::process::{Pid, Signal, kill_process};
+use rustix::process::{Pid, Resource, Rlimit, Signal, kill_process, setrlimit};
 use serde_json::{Value, json};
 use std::{process::Command, thread, time::Duration};
 
@@ -15,7 +15,7 @@ use std::{process::Command, thread, time::Duration};
 fn job(
     size: usize,
     body: impl Fn(&mut Group, &Rank) + Sync,
-    test: impl FnOnce(&[Process], &Launcher),
+    test: impl FnOnce(&mut [Process], &Launcher),
 ) {
     let body = |rank: Rank| {
         support::die_with_supervisor();
@@ -32,7 +32,7 @@ fn job(
     Ranks::new(size).supervise(body, |launcher| {
         let mut ranks = launcher.start_all();
         ranks.iter_mut().for_each(|rank| drop(rank.wait_for("formed")));
-        test(&ranks, launcher);
+        test(&mut ranks, launcher);
     });
 }
 
@@ -96,7 +96,7 @@ fn every_rank_of_a_grid_names_the_one_that_hangs() {
         4,
         |group, _| grid(group, hang),
         |ranks, _| {
-            for rank in ranks {
+            for rank in &*ranks {
                 let report = eventually("all three have waited", || {
                     Some(through(rank, "stuck", &[2])).filter(|it| {
                         it["verdict"].as_str().unwrap().contains("3 ranks have waited")
@@ -141,6 +141,28 @@ fn a_stopped_rank_is_named_through_any_rank_and_through_the_store() {
             }
             let refused = expect(1, remote.env("ALLHANDS_SECRET", "a guess"));
             assert!(refused.assert_says("ALLHANDS_SECRET").stdout.is_empty());
+        },
+    );
+}
+
+#[test]
+fn ranks_whose_turn_never_came_are_not_blamed() {
+    // With few descriptors to spare, a rank dials no more than twelve at a time.
+    let few = Rlimit { current: Some(96), maximum: Some(96) };
+    job(
+        16,
+        |_, _| {
+            setrlimit(Resource::Nofile, few).unwrap();
+            println!("limited");
+        },
+        |ranks, _| {
+            ranks[0].wait_for("limited");
+            ranks[1..14].iter().for_each(support::stop);
+            let mut ask = status(&Scratch::new(), &format!("--json --pid {}", ranks[0].id()));
+            let output = ask.current_dir("/").output().unwrap();
+            let report: Value = serde_json::from_slice(&output.stdout).unwrap();
+            let suspects = report["suspects"].as_array().unwrap();
+            assert!(suspects.contains(&json!(1)) && !suspects.contains(&json!(15)), "{report}");
         },
     );
 }
