@@ -178,19 +178,21 @@ impl RendezvousClient {
         arrival: &Arrival,
     ) -> Result<(Contact, Connection)> {
         let mut backoff = Backoff::new(Duration::from_millis(4), Duration::from_millis(500));
-        let mut last = "it has written no record".to_owned();
+        let (mut last, mut has_dialled) = ("it has written no record".to_owned(), false);
         while let Some(left) = self.deadline.checked_duration_since(Instant::now()) {
             let record = match self.store.wait(&[key(service)], left).await {
                 Ok(values) => {
                     values.first().and_then(|record| frame::decode::<Contact>(record).ok())
                 }
                 Err(error) if error.kind() == StoreErrorKind::TimedOut => {
-                    last = error.to_string();
+                    // A rank 0 that gives up first takes its record away.
+                    if !has_dialled {
+                        last = error.to_string();
+                    }
                     break;
                 }
                 Err(error) => return Err(error.into()),
             };
-            last = "its record does not parse".to_owned();
             if let Some(contact) = record {
                 let knocked = tokio::select! {
                     knocked = self.knock(&contact, service, rank, arrival, self.deadline) => knocked,
@@ -208,13 +210,18 @@ impl RendezvousClient {
                     Err(DialError::Exhausted(limit)) => {
                         return Err(Error::new(ErrorKind::System, limit));
                     }
+                    // An attempt that had no time says less than the one before it.
+                    Err(_) if has_dialled && left < Duration::from_secs(1) => {}
                     Err(cause) => {
+                        has_dialled = true;
                         last = format!(
                             "its record leads nowhere: {cause}. It is from an earlier run, or a \
                              firewall or its ALLHANDS_INTERFACE is in the way"
                         );
                     }
                 }
+            } else {
+                last = "its record does not parse".to_owned();
             }
             sleep(backoff.next_pause()).await;
         }

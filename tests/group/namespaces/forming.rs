@@ -108,6 +108,8 @@ fn a_rank_that_cannot_reach_rank_0_says_what_it_dialled() {
     for (how, causes) in [dropped, (Block::Reset, &["Connection refused"])] {
         across(&[0, 1]).liveness(1).run_unformed(|scene| {
             scene.change(|network| drop(network.block(how, &[0], &[1])));
+            // So rank 0 gives up first, and takes its record away.
+            std::thread::sleep(scene.liveness * scene.me() as u32);
             let error = failure_to_form(scene, scene.builder());
             match scene.me() {
                 0 => assert_eq!(error.culprits(), [1], "{error}"),

@@ -23,7 +23,8 @@ fn crowd(present: &[usize]) -> Vec<ShmSlots> {
     let geometry = segment::Geometry::new(present.len());
     let memory = rustix::fs::memfd_create("crowd", rustix::fs::MemfdFlags::CLOEXEC).unwrap();
     rustix::fs::ftruncate(&memory, geometry.length() as u64).unwrap();
-    let wakers = vec![std::sync::Arc::new(Waker::new().unwrap()); present.len()];
+    let waker = std::sync::Arc::new(Waker::new().unwrap());
+    let wakers = vec![waker; present.len()];
     let map = |&me: &usize| Segment::map(&memory, geometry, wakers.clone(), me).unwrap();
     present.iter().map(|me| map(me).split(present).0).collect()
 }
