@@ -58,10 +58,8 @@ fetch() {
   curl --silent --show-error --fail --noproxy '*' --max-time 10 "$@"
 }
 
-# from_conda FOLDER PROGRAM PACKAGE: puts PROGRAM on the PATH, installing it in the cache if need be.
-from_conda() {
-  if [[ ! -x $cache/$1/bin/$2 ]]; then
-    micromamba create --yes --quiet --prefix "$cache/$1" --channel conda-forge "$3"
-  fi
+# install_tool NAME: puts a tool of .ci/install on the PATH.
+install_tool() {
+  "$(dirname "${BASH_SOURCE[0]}")/../install" "$1"
   PATH=$cache/$1/bin:$PATH
 }
