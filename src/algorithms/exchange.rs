@@ -3,7 +3,9 @@
 
 use super::{
     Buffer::*,
-    Flow, Plan, Scheme, Spans, Steps, select,
+    Flow, Plan, Scheme, Spans, Steps,
+    pace::Pace,
+    select,
     shapes::{block, blocks},
     short,
 };
@@ -47,10 +49,8 @@ pub(crate) async fn gather(
     if plan.scheme == Scheme::Tree {
         return short::gather(steps, spans, root).await;
     }
-    let (is_root, length) =
-        (steps.topology.all.me == root, steps.input.as_ref().map_or(0, |it| it.len()));
-    exchange(steps, |to| (to == root).then_some(0..length), |from| is_root.then(|| spans.of(from)))
-        .await
+    let length = steps.input.as_ref().map_or(0, |it| it.len());
+    Star { root, spans, own: 0..length, gathers: true }.run(steps).await
 }
 
 #[inline]
@@ -63,9 +63,86 @@ pub(crate) async fn scatter(
     if plan.scheme == Scheme::Tree {
         return short::scatter(steps, spans, root).await;
     }
-    let (is_root, length) = (steps.topology.all.me == root, steps.output.len());
-    exchange(steps, |to| is_root.then(|| spans.of(to)), |from| (from == root).then_some(0..length))
-        .await
+    Star { root, spans, own: 0..steps.output.len(), gathers: false }.run(steps).await
+}
+
+/// A gather or a scatter. Long parts that cross the network would overflow the root's port together,
+/// so they take turns. Each piece is met by a byte that goes the other way: in a gather the root's
+/// leave to send it, and in a scatter a receipt.
+struct Star<'a> {
+    root: usize,
+    /// Only the root need know them.
+    spans: Spans<'a>,
+    own: Range<usize>,
+    gathers: bool,
+}
+
+impl Star<'_> {
+    #[inline]
+    async fn run(self, steps: &mut Steps<'_>) -> Flow {
+        let (topology, me) = (steps.topology, steps.topology.all.me);
+        let turns =
+            |rank, part: &Range<usize>| select::turns(topology, self.root, rank, part.len());
+        let at_once = |rank, part: Range<usize>| turns(rank, &part).is_none().then_some(part);
+        let own = |peer| (peer == self.root).then(|| at_once(me, self.own.clone())).flatten();
+        let part = |peer| (me == self.root).then(|| at_once(peer, self.spans.of(peer))).flatten();
+        if topology.multi_host && me == self.root {
+            self.call_turns(steps).await?;
+        } else if let Some((piece, _)) = turns(me, &self.own) {
+            self.take_turn(steps, piece).await?;
+        }
+        if self.gathers {
+            exchange(steps, own, part).await
+        } else {
+            exchange(steps, part, own).await
+        }
+    }
+
+    async fn call_turns(&self, steps: &mut Steps<'_>) -> Flow {
+        let (topology, mut pace) = (steps.topology, Pace::default());
+        let mut oldest = steps.ticket + 1;
+        for peer in 0..topology.all.size() {
+            let part = self.spans.of(peer);
+            let Some((piece, least)) = select::turns(topology, self.root, peer, part.len()) else {
+                continue;
+            };
+            steps.reserve(1)?;
+            for index in 0..blocks(part.len(), piece) {
+                // Until a link has been made, it has no round trip.
+                if !pace.knows_round_trip() {
+                    pace.open(least, steps.round_trip(peer));
+                }
+                steps.ticket += 1;
+                while (steps.ticket + 1 - oldest) * piece > pace.bytes() {
+                    steps.wait(oldest).await?;
+                    pace.arrived(piece);
+                    oldest += 1;
+                }
+                if self.gathers {
+                    steps.send(peer, Scratch, 0..1);
+                    steps.recv(peer, Output, block(&part, piece, index));
+                } else {
+                    steps.send(peer, Input, block(&part, piece, index));
+                    steps.recv(peer, Scratch, 0..1);
+                }
+            }
+        }
+        Ok(())
+    }
+
+    async fn take_turn(&self, steps: &mut Steps<'_>, piece: usize) -> Flow {
+        steps.reserve(1)?;
+        for index in 0..blocks(self.own.len(), piece) {
+            let (data, byte) = (block(&self.own, piece, index), (Scratch, 0..1));
+            let (awaited, answer) =
+                if self.gathers { (byte, (Input, data)) } else { ((Output, data), byte) };
+            steps.ticket += 1;
+            steps.recv(self.root, awaited.0, awaited.1);
+            steps.wait(steps.ticket).await?;
+            steps.send(self.root, answer.0, answer.1);
+        }
+        Ok(())
+    }
 }
 
 /// With even parts.

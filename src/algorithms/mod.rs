@@ -9,6 +9,7 @@ pub(crate) mod allreduce;
 pub(crate) mod broadcast;
 pub(crate) mod exchange;
 pub(crate) mod merge;
+mod pace;
 mod pipeline;
 pub(crate) mod reduce;
 pub(crate) mod scan;

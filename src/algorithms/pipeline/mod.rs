@@ -15,7 +15,9 @@ mod window;
 
 pub(crate) use layout::Shape;
 
-use super::{Buffer, Flow, Kernel, Plan, Reduction, Spans, Steps, shapes::block, source};
+use super::{
+    Buffer, Flow, Kernel, Plan, Reduction, Spans, Steps, pace::Pace, shapes::block, source,
+};
 use crate::types::{Format, Scalar, Scheme, mix};
 use layout::{GENERATIONS, Layout, Piece, Store};
 use schedule::{Step, owners};
@@ -206,10 +208,13 @@ impl<'a, 'b> Pipeline<'a, 'b> {
             |count| operands * sums.format.bytes(count).max(own.bytes(count)).next_multiple_of(64);
         let cells =
             room(blocks * layout.block()).min(CELLS).max(room(layout.piece.min(layout.block())));
-        let pace = plan.depth.saturating_mul(plan.piece);
+        // The plan's depth is that of one channel.
+        let pace = plan.depth.saturating_mul(plan.piece).saturating_mul(this.led().max(1));
         let is_chain = plan.scheme == Scheme::Ring && matches!(shape, Shape::Root(_));
         this.receipt = (is_chain && bytes > pace).then_some(end + cells);
-        this.window.open(end..end + cells, pace, this.round_trip(), this.steps.ticket);
+        let round_trip = this.round_trip();
+        this.window.pace.open(pace, round_trip);
+        this.window.open(end..end + cells, this.steps.ticket);
         this.steps.reserve(end + cells + usize::from(is_chain))?;
         Ok(this)
     }

@@ -85,7 +85,7 @@ impl Pipeline<'_, '_> {
             }
             if receipt.is_some() && leaving > 0 {
                 self.owed = (ahead, self.owed.1 + 1);
-                self.collect_receipts(self.window.pace()).await?;
+                self.collect_receipts(self.window.pace.bytes()).await?;
             }
         }
         Ok(())
@@ -187,7 +187,7 @@ impl Pipeline<'_, '_> {
         for _ in 0..count {
             let Some((ticket, unit)) = self.window.pop() else { break };
             self.steps.wait(ticket).await?;
-            self.window.arrived(unit.awaited);
+            self.window.pace.arrived(unit.awaited);
             // An empty buffer need not be aligned.
             if !unit.writes.1.is_empty() {
                 self.perform(unit);

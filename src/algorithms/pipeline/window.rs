@@ -5,17 +5,11 @@
 //! which they began. All ranks begin theirs in one order and wait only for older ones, so there can
 //! be no deadlock, however little a link holds.
 
-use super::Buffer;
-use std::{
-    collections::VecDeque,
-    ops::Range,
-    time::{Duration, Instant},
-};
+use super::{Buffer, Pace};
+use std::{collections::VecDeque, ops::Range};
 
 /// The most units in flight.
 const UNITS: usize = 64;
-/// The least time over which the rate of arrivals is taken.
-const SAMPLE: Duration = Duration::from_millis(1);
 
 /// Some bytes of one of a call's buffers.
 #[derive(Debug, Clone, PartialEq)]
@@ -80,31 +74,20 @@ pub(super) struct Window {
     cells: Range<usize>,
     next: usize,
     /// The most bytes that may be awaited from other hosts before more is sent.
-    pace: usize,
-    /// What arrives in two round trips, which takes the place of a lower pace. If the pace is what
-    /// limits the arrivals, this doubles until the path is. It carries over from call to call.
-    capacity: usize,
-    round_trip: Duration,
-    /// When the current sample began, and the bytes since.
-    sample: Option<(Instant, usize)>,
+    pub pace: Pace,
 }
 
 impl Window {
-    pub fn open(&mut self, cells: Range<usize>, pace: usize, round_trip: Duration, ticket: usize) {
-        (self.round_trip, self.sample) = (round_trip, None);
+    pub fn open(&mut self, cells: Range<usize>, ticket: usize) {
         self.units.clear();
         self.units.reserve(UNITS);
-        (self.first, self.next, self.cells, self.pace) = (ticket, cells.start, cells, pace);
+        (self.first, self.next, self.cells) = (ticket, cells.start, cells);
     }
 
     pub fn cell(&mut self, bytes: usize) -> Area {
         let start = if self.next + bytes > self.cells.end { self.cells.start } else { self.next };
         self.next = (start + bytes).next_multiple_of(64);
         Area(Buffer::Scratch, start..start + bytes)
-    }
-
-    pub fn pace(&self) -> usize {
-        self.pace.max(self.capacity)
     }
 
     pub fn len(&self) -> usize {
@@ -116,7 +99,7 @@ impl Window {
         let mut awaited = unit.awaited;
         let last = self.units.iter().rposition(|older| {
             awaited += older.awaited;
-            unit.waits_for(older) || unit.awaited > 0 && awaited > self.pace()
+            unit.waits_for(older) || unit.awaited > 0 && awaited > self.pace.bytes()
         });
         last.map_or(0, |last| last + 1).max((self.units.len() + 1).saturating_sub(UNITS))
     }
@@ -127,50 +110,9 @@ impl Window {
         self.first + self.units.len() - 1
     }
 
-    /// Counts the `bytes` that a unit has awaited, now that they have come.
-    pub fn arrived(&mut self, bytes: usize) {
-        if bytes == 0 || self.round_trip.is_zero() {
-            return;
-        }
-        let (now, loop_time) = (Instant::now(), 2 * self.round_trip);
-        self.sample = Some(match self.sample {
-            Some((since, sum)) if now - since < SAMPLE.max(loop_time) => (since, sum + bytes),
-            Some((since, sum)) => {
-                let capacity = (sum + bytes) as f64 * loop_time.div_duration_f64(now - since);
-                self.capacity = (capacity as usize).max(self.capacity / 2);
-                (now, 0)
-            }
-            None => (now, 0),
-        });
-    }
-
     pub fn pop(&mut self) -> Option<(usize, Unit)> {
         let oldest = (self.first, self.units.pop_front()?);
         self.first += 1;
         Some(oldest)
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    /// How many pieces of 1 KiB it lets be awaited at once.
-    fn depth(window: &mut Window) -> usize {
-        let piece = Unit { awaited: 1024, ..Unit::IDLE };
-        while window.blockers(&piece) == 0 {
-            window.push(piece.clone());
-        }
-        std::mem::take(&mut window.units).len()
-    }
-
-    #[test]
-    fn the_pace_rises_to_what_arrives_in_two_round_trips_and_no_further() {
-        let mut window = Window::default();
-        window.open(0..0, 4096, Duration::from_secs(1), 0);
-        assert_eq!(depth(&mut window), 4);
-        window.sample = Some((Instant::now() - Duration::from_secs(4), 0));
-        window.arrived(64 << 10);
-        assert!((8..=32).contains(&depth(&mut window)));
     }
 }

@@ -248,6 +248,22 @@ pub(crate) fn alltoall_pace(topology: &Topology, longest: usize) -> Option<(usiz
     Some((piece(topology, 1), 1)).filter(|&(piece, _)| longest > piece)
 }
 
+/// If the part of a gather or a scatter that `rank` has, of so many `bytes`, waits for its turn: the
+/// bytes in a piece, and how many the root lets be on their way.
+#[inline]
+pub(crate) fn turns(
+    topology: &Topology,
+    root: usize,
+    rank: usize,
+    bytes: usize,
+) -> Option<(usize, usize)> {
+    let host = |rank: usize| topology.positions[rank].0;
+    if !topology.multi_host || host(rank) == host(root) {
+        return None;
+    }
+    network::turns(topology, topology.all.size() - topology.hosts[host(root)].len(), bytes)
+}
+
 /// Whether an output of `bytes` is written past the caches, which it would only flush. `memcpy`
 /// cannot tell, since it sees one piece at a time.
 #[inline]

@@ -197,3 +197,12 @@ pub(super) fn alltoall_pace(topology: &Topology, longest: usize) -> Option<(usiz
     let piece = (pace / 2).clamp(LEAST_PIECE, PIECE).min(longest.max(1));
     (longest * topology.all.size() > pace).then(|| (piece, (pace / piece).max(2)))
 }
+
+/// The piece and the pace of a part of so many `bytes`, if as many from each of `ranks` would overflow
+/// a port. One rank alone is paced by TCP.
+pub(super) fn turns(topology: &Topology, ranks: usize, bytes: usize) -> Option<(usize, usize)> {
+    let (piece, pace) =
+        topology.tuning.block.map_or((PIECE, PACE), |it| (it, it.saturating_mul(3)));
+    let piece = piece.min(bytes).max(1);
+    (ranks > 1 && bytes.saturating_mul(ranks) > pace).then_some((piece, pace.max(piece)))
+}
