@@ -72,21 +72,6 @@ pub fn stream(to: &mut [u8], from: &[u8]) {
 #[cfg(not(target_arch = "x86_64"))]
 pub use copy as stream;
 
-/// Whether [`stream`] beats [`copy`] at filling memory that is in no cache. On Intel's processors a
-/// long copy does not fetch the target's old contents either, and a core streams more slowly.
-pub fn streams_faster() -> bool {
-    // A hypervisor traps the question, so it is asked once.
-    #[cfg(target_arch = "x86_64")]
-    {
-        static ANSWER: std::sync::LazyLock<bool> = std::sync::LazyLock::new(|| {
-            std::arch::x86_64::__cpuid(0).ebx.to_le_bytes() != *b"Genu"
-        });
-        *ANSWER
-    }
-    #[cfg(not(target_arch = "x86_64"))]
-    false
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -18,7 +18,7 @@ mod waker;
 
 pub use backoff::Backoff;
 pub use connection::{Connection, ReadHalf, WriteHalf};
-pub use copy::{copy, stream, streams_faster};
+pub use copy::{copy, stream};
 pub use link::Link;
 pub use parker::{Interest, Parker, Readiness};
 pub use waker::Waker;

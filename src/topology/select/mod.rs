@@ -12,7 +12,7 @@ use crate::{
     reduce::Reduction,
     types::{Algorithm, Plan, Scheme},
 };
-use allhands_transports::{shared::ShmSlots, streams_faster};
+use allhands_transports::shared::ShmSlots;
 
 const KIB: usize = 1 << 10;
 const MIB: usize = 1 << 20;
@@ -268,8 +268,5 @@ pub(crate) fn turns(
 /// cannot tell, since it sees one piece at a time.
 #[inline]
 pub(crate) fn spills(topology: &Topology, bytes: usize) -> bool {
-    match topology.tuning.block {
-        Some(block) => bytes >= block.saturating_mul(4),
-        None => bytes >= 8 * MIB && streams_faster(),
-    }
+    bytes >= topology.tuning.block.map_or(8 * MIB, |block| block.saturating_mul(4))
 }
