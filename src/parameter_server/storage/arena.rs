@@ -70,6 +70,7 @@ impl Row<'_> {
 }
 
 impl Layout {
+    #[inline]
     fn place(self, number: u32) -> (usize, usize) {
         ((number >> self.shift) as usize, (number & ((1 << self.shift) - 1)) as usize * self.stride)
     }
@@ -109,6 +110,16 @@ impl Arena {
         self.numbers_from(0).map(|number| self.row(number))
     }
 
+    /// Reads a row's id and its last value, which brings them into the cache. The fewer instructions
+    /// that takes, the more rows' misses overlap.
+    #[inline]
+    pub(super) fn warm(&self, number: u32) -> u32 {
+        let (chunk, start) = self.layout.place(number);
+        let words = &self.chunks[chunk];
+        words[start] ^ words[start + self.layout.head + self.layout.width - 1]
+    }
+
+    #[inline]
     pub fn row(&self, number: u32) -> Row<'_> {
         let (chunk, start) = self.layout.place(number);
         let words = &self.chunks[chunk][start..start + self.layout.stride];

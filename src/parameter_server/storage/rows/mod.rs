@@ -327,9 +327,7 @@ impl Rows {
         }
 
         let found = numbers.iter().filter(|number| **number != MISSING);
-        let touched = found.map(|number| self.arena.row(*number));
-        let ends = |row: super::Row| row.id ^ u64::from(row.values[row.values.len() - 1].to_bits());
-        std::hint::black_box(touched.fold(0, |all, row| all ^ ends(row)));
+        std::hint::black_box(found.fold(0, |all, number| all ^ self.arena.warm(*number)));
 
         for (id, number) in ids.iter().zip(numbers) {
             if *number != MISSING && self.arena.row(*number).id != *id {
