@@ -49,6 +49,8 @@ pub struct Program {
     pub finished: Option<Time>,
     /// When its last attempt to regroup began.
     pub attempted: Time,
+    /// Since when it has failed to make some link of its epoch's mesh.
+    pub unlinked: Option<Time>,
     /// How its attempts to regroup have failed.
     pub refusals: Vec<ErrorKind>,
     /// The epoch that it has been asked to join, and by whom.
@@ -217,6 +219,7 @@ impl World {
         });
         self.programs[process].predecessors.extend(before);
         self.programs[process].phase = Phase::Linking;
+        self.programs[process].unlinked = None;
     }
 
     fn forward_exits(&mut self, node @ (process, epoch): NodeId) {
@@ -244,8 +247,12 @@ impl World {
         let mut processes = self.epochs[epoch].processes.iter();
         let unreachable = processes
             .rposition(|&to| !self.network.connects(process, to) || self.lives[to] == Life::Dead);
-        let evidence =
-            gossip.departed().next().map(Evidence::Lost).or(unreachable.map(Evidence::Unreachable));
+        let since = &mut self.programs[process].unlinked;
+        *since = unreachable.and(since.or(Some(self.now)));
+        // The linker gives up then, since heartbeats may flow on links that are older than a firewall's rule.
+        let gives_up = since.is_some_and(|since| self.now - since > self.liveness * 7 / 8);
+        let lost = gossip.departed().next().or(unreachable.filter(|_| gives_up));
+        let evidence = lost.map(Evidence::Lost).or(unreachable.map(Evidence::Unreachable));
         match evidence {
             None if is_linked => {
                 self.data(node, WHOLE).state.lock().barriers = 1;
