@@ -38,13 +38,7 @@ impl Tls {
         if protection == Protection::Plain {
             return Ok(None);
         }
-        // The fastest cipher goes first.
-        let cipher_suites = vec![
-            provided::cipher_suite::TLS13_AES_128_GCM_SHA256,
-            provided::cipher_suite::TLS13_AES_256_GCM_SHA384,
-        ];
-        #[allow(deprecated, reason = "ring lacks post-quantum key exchange, but needs no cmake")]
-        let provider = Arc::new(CryptoProvider { cipher_suites, ..provided::default_provider() });
+        let provider = Arc::new(provider());
         let credentials = (protection == Protection::Certified)
             .then(|| Credentials::load(&settings.tls, &provider, listens))
             .transpose()?;
@@ -101,6 +95,18 @@ impl Tls {
     }
 }
 
+/// The fastest cipher and key exchange go first. rustls would prefer P-384, which in ring takes
+/// milliseconds, so that ranks which dial again under load would only add to it.
+fn provider() -> CryptoProvider {
+    use provided::{cipher_suite::*, kx_group::*};
+    #[allow(deprecated, reason = "ring lacks post-quantum key exchange, but needs no cmake")]
+    CryptoProvider {
+        cipher_suites: vec![TLS13_AES_128_GCM_SHA256, TLS13_AES_256_GCM_SHA384],
+        kx_groups: vec![X25519, SECP256R1, SECP384R1],
+        ..provided::default_provider()
+    }
+}
+
 /// A raw public key (RFC 7250) that lasts as long as the runtime.
 fn fresh_key(provider: &CryptoProvider) -> Result<CertifiedKey, rustls::Error> {
     let pair = Ed25519KeyPair::generate_pkcs8(&SystemRandom::new())
@@ -109,4 +115,28 @@ fn fresh_key(provider: &CryptoProvider) -> Result<CertifiedKey, rustls::Error> {
     let key = provider.key_provider.load_private_key(pair.into())?;
     let public = key.public_key().ok_or(rustls::InconsistentKeys::Unknown)?.to_vec();
     Ok(CertifiedKey::new(vec![public.into()], key))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn two_runtimes_exchange_keys_by_x25519() {
+        let tls = Tls::configure(provider().into(), None).unwrap();
+        let nobody = ServerName::from(Ipv4Addr::UNSPECIFIED);
+        let mut ends: [rustls::Connection; 2] = [
+            ClientConnection::new(tls.dialler, nobody).unwrap().into(),
+            ServerConnection::new(tls.listener).unwrap().into(),
+        ];
+        for _flight in 0..3 {
+            let mut bytes = Vec::new();
+            while ends[0].write_tls(&mut bytes).unwrap() > 0 {}
+            ends[1].read_tls(&mut &bytes[..]).unwrap();
+            ends[1].process_new_packets().unwrap();
+            ends.reverse();
+        }
+        let group = ends[0].negotiated_key_exchange_group().map(|it| it.name());
+        assert_eq!(group, Some(rustls::NamedGroup::X25519));
+    }
 }
