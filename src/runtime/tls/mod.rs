@@ -95,14 +95,14 @@ impl Tls {
     }
 }
 
-/// The fastest cipher and key exchange go first. rustls would prefer P-384, which in ring takes
-/// milliseconds, so that ranks which dial again under load would only add to it.
+/// The fastest cipher goes first, and X25519 stands alone. Given the choice, rustls takes P-384, which
+/// in ring needs milliseconds, so that ranks which dial again under load would only add to it.
 fn provider() -> CryptoProvider {
-    use provided::{cipher_suite::*, kx_group::*};
+    use provided::{cipher_suite::*, kx_group::X25519};
     #[allow(deprecated, reason = "ring lacks post-quantum key exchange, but needs no cmake")]
     CryptoProvider {
         cipher_suites: vec![TLS13_AES_128_GCM_SHA256, TLS13_AES_256_GCM_SHA384],
-        kx_groups: vec![X25519, SECP256R1, SECP384R1],
+        kx_groups: vec![X25519],
         ..provided::default_provider()
     }
 }
