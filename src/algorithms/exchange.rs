@@ -4,7 +4,7 @@
 use super::{
     Buffer::*,
     Flow, Plan, Scheme, Spans, Steps,
-    pace::Pace,
+    pace::Turns,
     select,
     shapes::{block, blocks},
     short,
@@ -99,8 +99,7 @@ impl Star<'_> {
     }
 
     async fn call_turns(&self, steps: &mut Steps<'_>) -> Flow {
-        let (topology, mut pace) = (steps.topology, Pace::default());
-        let mut oldest = steps.ticket + 1;
+        let (topology, mut turns) = (steps.topology, Turns::new(steps));
         for peer in 0..topology.all.size() {
             let part = self.spans.of(peer);
             let Some((piece, least)) = select::turns(topology, self.root, peer, part.len()) else {
@@ -108,16 +107,7 @@ impl Star<'_> {
             };
             steps.reserve(1)?;
             for index in 0..blocks(part.len(), piece) {
-                // Until a link has been made, it has no round trip.
-                if !pace.knows_round_trip() {
-                    pace.open(least, steps.round_trip(peer));
-                }
-                steps.ticket += 1;
-                while (steps.ticket + 1 - oldest) * piece > pace.bytes() {
-                    steps.wait(oldest).await?;
-                    pace.arrived(piece);
-                    oldest += 1;
-                }
+                turns.begin(steps, peer, (piece, least)).await?;
                 if self.gathers {
                     steps.send(peer, Scratch, 0..1);
                     steps.recv(peer, Output, block(&part, piece, index));
@@ -179,11 +169,11 @@ async fn swap(
     }
 }
 
-/// One partner at a time, in pieces of which only `depth` are awaited at once. On one machine that keeps
+/// One partner at a time, in pieces of which only a few are awaited at once. On one machine that keeps
 /// them in the cache, and on a network it keeps senders from meeting at a port.
 async fn in_turns(
     steps: &mut Steps<'_>,
-    (piece, depth): (usize, usize),
+    pace @ (piece, _): (usize, usize),
     outgoing: impl Fn(usize) -> Option<Range<usize>>,
     incoming: impl Fn(usize) -> Option<Range<usize>>,
 ) -> Flow {
@@ -192,6 +182,7 @@ async fn in_turns(
     // Ranks count off host by host, so that those of one host have the same host or two as partners.
     let in_order = || topology.hosts.iter().flatten().copied();
     let place = in_order().take_while(|&rank| rank != me).count();
+    let mut turns = Turns::new(steps);
     // In each round, the places of a pair add up to the round's number.
     for peer in in_order().cycle().skip(size - place).take(size) {
         let (from, to) = (outgoing(peer), incoming(peer));
@@ -203,10 +194,9 @@ async fn in_turns(
         }
         let Some(longer) = from.iter().chain(&to).map(Range::len).max() else { continue };
         for index in 0..blocks(longer, piece) {
-            steps.ticket += 1;
+            turns.begin(steps, peer, pace).await?;
             from.iter().for_each(|from| steps.send(peer, Input, block(from, piece, index)));
             to.iter().for_each(|to| steps.recv(peer, Output, block(to, piece, index)));
-            steps.wait((steps.ticket + 1).saturating_sub(depth)).await?;
         }
     }
     steps.finish().await

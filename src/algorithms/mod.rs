@@ -10,7 +10,7 @@ pub(crate) mod broadcast;
 pub(crate) mod exchange;
 pub(crate) mod merge;
 mod pace;
-mod pipeline;
+pub(crate) mod pipeline;
 pub(crate) mod reduce;
 pub(crate) mod scan;
 mod shapes;

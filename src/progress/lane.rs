@@ -2,39 +2,20 @@
 //!
 //! Both ends queue the same transfers in the same order, so the stream needs no framing. A phase's
 //! head goes in front of its first bytes in each direction, even if there are none.
-//!
-//! Clouds hold one TCP flow well under a card's speed, so a link may have several streams. A byte's place
-//! in its phase says which it takes, and short phases keep to the first.
 
-use super::{Buffer, Fault, Flow};
+use super::{
+    Buffer, Fault, Flow,
+    stripes::{Streams, Stripe},
+};
 use crate::types::{
     Source, Target,
     signature::{Head, Signature},
 };
 use allhands_transports::{Interest, Link, Parker, Readiness};
 use bytemuck::{bytes_of, bytes_of_mut};
-use std::{collections::VecDeque, ops::Range};
+use std::{collections::VecDeque, io, ops::Range};
 
 const HEAD: usize = size_of::<Head>();
-/// So much of a phase takes the first stream. The rest goes round all of them, a stripe at a time.
-const UNSTRIPED: usize = 4 * STRIPE;
-/// This fits a socket's first buffers, so a sender gets on to the next stream at once.
-const STRIPE: usize = 64 << 10;
-
-#[derive(Clone, Copy)]
-pub(super) enum Streams {
-    Own(usize),
-    /// Links that work side by side share so many, since further flows only crowd a card's queue.
-    Shared(usize),
-}
-
-impl Streams {
-    #[inline]
-    fn count(self) -> usize {
-        let (Self::Own(count) | Self::Shared(count)) = self;
-        count
-    }
-}
 
 pub(super) struct Transfer {
     pub buffer: Buffer,
@@ -50,13 +31,13 @@ pub(super) struct Queue {
     pub transfers: VecDeque<(usize, Transfer)>,
     /// The last phase that used this direction.
     phase: u64,
-    /// The bytes of the first transfer's phase that have moved.
-    offset: usize,
+    /// How far the first transfer's phase has come, once its head has moved.
+    stripe: Stripe,
 }
 
 impl Queue {
     fn new() -> Self {
-        Self { transfers: VecDeque::new(), phase: u64::MAX, offset: 0 }
+        Self { transfers: VecDeque::new(), phase: u64::MAX, stripe: Stripe::FIRST }
     }
 
     #[inline]
@@ -72,18 +53,19 @@ impl Queue {
         self.transfers.push_back((if headed { HEAD } else { 0 }, transfer));
     }
 
-    /// Which of the `streams` the next bytes take, and how many may.
+    /// How many of the `streams` the first transfer has.
     #[inline]
-    fn stripe(&self, streams: Streams) -> (usize, usize) {
-        let streams = match (streams, self.transfers.front()) {
-            (Streams::Shared(count), Some((_, it))) => count.div_ceil(it.siblings.into()),
-            _ => streams.count(),
-        };
+    fn streams(&self, streams: Streams) -> usize {
+        self.transfers.front().map_or(1, |(_, it)| streams.count(it.siblings))
+    }
+
+    /// Where its next bytes go.
+    #[inline]
+    fn stripe(&self, streams: Streams) -> Stripe {
         match self.transfers.front() {
-            _ if streams == 1 => (0, usize::MAX),
-            Some((0, _)) if self.offset < UNSTRIPED => (0, UNSTRIPED - self.offset),
-            Some((0, _)) => ((self.offset / STRIPE + 1) % streams, STRIPE - self.offset % STRIPE),
-            _ => (0, UNSTRIPED),
+            _ if self.streams(streams) == 1 => Stripe::ENDLESS,
+            Some((0, _)) => self.stripe,
+            _ => Stripe::FIRST,
         }
     }
 
@@ -97,12 +79,16 @@ impl Queue {
         done
     }
 
-    /// Books `moved` bytes to the signature and then to the first transfer.
+    /// Books `moved` bytes to the signature or the marker, and then to the first transfer.
     #[inline]
-    fn advance(&mut self, moved: usize) {
+    fn advance(&mut self, moved: usize, streams: Streams) {
+        let is_striped = self.streams(streams) > 1;
         let (head, Transfer { range, .. }) = &mut self.transfers[0];
-        range.start += moved.saturating_sub(*head);
-        self.offset = if *head == 0 { self.offset + moved } else { moved.saturating_sub(*head) };
+        if *head > 0 {
+            self.stripe = Stripe::FIRST;
+        }
+        let rest = moved.saturating_sub(*head);
+        range.start += if is_striped { self.stripe.advance(rest) } else { rest };
         *head = head.saturating_sub(moved);
         if range.start == range.end && *head == 0 {
             self.transfers.pop_front();
@@ -140,7 +126,7 @@ impl Lane {
             sends: Queue::new(),
             recvs: Queue::new(),
             link,
-            more: (1..streams.count()).map(|_| Link::Pending).collect(),
+            more: (1..streams.count(1)).map(|_| Link::Pending).collect(),
             streams,
             unsettled: 0,
             ready: Interest::BOTH,
@@ -171,7 +157,8 @@ impl Lane {
     /// The streams that it waits on, and for what. With nothing queued, a lane that is `finishing`
     /// waits until what it has sent has left the host.
     pub fn awaited(&self, finishing: bool) -> impl Iterator<Item = (usize, Interest)> + use<> {
-        let next = |queue: &Queue| queue.transfers.front().map(|_| queue.stripe(self.streams).0);
+        let next =
+            |queue: &Queue| queue.transfers.front().map(|_| queue.stripe(self.streams).stream);
         let (reads, settles) = (next(&self.recvs), finishing && self.is_idle());
         let writes = next(&self.sends).or(settles.then_some(self.unsettled));
         let streams = reads.into_iter().chain(writes.filter(|_| writes != reads));
@@ -182,7 +169,7 @@ impl Lane {
         // Until its head has been seen to agree, a peer may be sending less.
         let first = self.recvs.transfers.front().filter(|(head, _)| *head == 0);
         let promised =
-            first.map_or(0, |(_, it)| it.range.len()).min(self.recvs.stripe(self.streams).1);
+            first.map_or(0, |(_, it)| it.range.len()).min(self.recvs.stripe(self.streams).left);
         for (index, interest) in self.awaited(finishing) {
             if interest.read {
                 self.stream(index).expect(promised);
@@ -253,13 +240,18 @@ impl Lane {
             (Buffer::Input, Some(input)) => input.front(range.clone()),
             _ => memory.output.front(range.clone()),
         };
-        let head = &bytes_of(&mine.0)[HEAD - left..];
-        let (index, most) = self.sends.stripe(self.streams);
+        let (stripe, count) = (self.sends.stripe(self.streams), self.sends.streams(self.streams));
+        let head = if stripe.marker_is_due {
+            let link = |index: usize| index.checked_sub(1).map_or(&self.link, |it| &self.more[it]);
+            &[self.sends.stripe.marker(count, |index| link(index).backlog())]
+        } else {
+            &bytes_of(&mine.0)[HEAD - left..]
+        };
         let moved = self
-            .stream(index)
-            .send(head, &body[..body.len().min(most)])
+            .stream(stripe.stream)
+            .send(head, &body[..body.len().min(stripe.left)])
             .map_err(|error| Fault::link(peer, &error))?;
-        self.sends.advance(moved);
+        self.sends.advance(moved, self.streams);
         Ok(moved)
     }
 
@@ -274,10 +266,14 @@ impl Lane {
         let Some((left, Transfer { buffer, range, .. })) = self.recvs.transfers.front() else {
             return Ok(0);
         };
-        let (index, most) = self.recvs.stripe(self.streams);
+        let Stripe { stream, left: most, marker_is_due, .. } = self.recvs.stripe(self.streams);
         let range = range.start..range.start + range.len().min(most);
-        let link = if index == 0 { &mut self.link } else { &mut self.more[index - 1] };
-        let head = &mut bytes_of_mut(&mut self.theirs.0)[HEAD - left..];
+        let link = if stream == 0 { &mut self.link } else { &mut self.more[stream - 1] };
+        let mut marker = [0];
+        let head = match marker_is_due {
+            true => &mut marker,
+            false => &mut bytes_of_mut(&mut self.theirs.0)[HEAD - left..],
+        };
         let body = match buffer {
             Buffer::Scratch => &mut memory.scratch[range],
             _ => memory.output.front_mut(range),
@@ -288,7 +284,14 @@ impl Lane {
         if (1..=moved).contains(left) && self.theirs != *mine {
             return Err(Fault::disagreement(peer, self.theirs, *signature));
         }
-        self.recvs.advance(moved);
+        if marker_is_due && moved > 0 {
+            if usize::from(marker[0]) >= self.streams() {
+                let error = io::Error::new(io::ErrorKind::InvalidData, "it named no known stream");
+                return Err(Fault::link(peer, &error));
+            }
+            self.recvs.stripe.next = Some(marker[0]);
+        }
+        self.recvs.advance(moved, self.streams);
         Ok(moved)
     }
 }

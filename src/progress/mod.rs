@@ -11,6 +11,7 @@ pub(crate) mod mailbox;
 mod scratch;
 mod segment;
 mod steps;
+mod stripes;
 mod waiting;
 
 pub(crate) use crate::topology::Topology;
@@ -30,9 +31,10 @@ use crate::{
     },
 };
 use allhands_transports::{Link, host, shared::ShmSlots};
-use lane::{Lane, Streams};
+use lane::Lane;
 use linker::Linker;
 use std::sync::Arc;
+use stripes::Streams;
 
 /// The streams of a link between hosts. Four flows of 5 Gbit/s, a common cap, fill most of a card.
 const STREAMS: usize = 4;
@@ -87,7 +89,7 @@ impl Fault {
     #[cold]
     pub fn link(peer: usize, error: &std::io::Error) -> Self {
         match error.kind() {
-            // Only TLS has more to say.
+            // A pipe has no more to say.
             std::io::ErrorKind::InvalidData => {
                 let reason = match error.get_ref() {
                     Some(cause) => format!("was not heard intact: {cause}"),

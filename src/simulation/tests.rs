@@ -148,6 +148,10 @@ async fn make(call: Call, steps: &mut Steps<'_>, offsets: &[usize]) -> bool {
 fn check(call: Call, topology: &Topology, capacity: usize, offsets: &[usize]) -> Vec<Counts> {
     run(topology, capacity, async |steps| {
         let (me, tuning) = (steps.topology.all.me, topology.tuning);
+        if tuning.block.is_some() {
+            let mut random = fastrand::Rng::with_seed((me + offsets[me]) as u64);
+            algorithms::pipeline::assume_capacity(steps, random.usize(..MIB) << random.u8(..2));
+        }
         assert!(
             make(call, steps, offsets).await,
             "{call:?} is wrong on rank {me}, with {tuning:?}"

@@ -67,6 +67,14 @@ impl Link {
         }
     }
 
+    /// The bytes that have been sent, and that the peer's host has yet to acknowledge.
+    pub fn backlog(&self) -> usize {
+        match self {
+            Self::Tcp(stream) => stream.backlog(),
+            Self::Shared(_) | Self::Pending => 0,
+        }
+    }
+
     /// Has the kernel try again to send what this host's own queue has turned away. With nothing else
     /// in flight no acknowledgement prompts that, and it would wait for 200 ms.
     pub fn nudge(&self) {

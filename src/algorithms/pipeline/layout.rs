@@ -105,13 +105,15 @@ impl<'a> Layout<'a> {
         }
     }
 
-    /// Cuts `run` into transfers of about the same length. An empty run is one, if `even_empty`.
+    /// Cuts `run` into pieces of about the same length, and takes them so many `together`. An empty run
+    /// is one, if `even_empty`.
     pub fn pieces(
         &self,
         run: Piece,
+        together: usize,
         even_empty: bool,
     ) -> impl DoubleEndedIterator<Item = Piece> + use<> {
-        let size = even(run.count, self.piece, self.granule);
+        let size = together * even(run.count, self.piece, self.granule);
         (0..run.count.div_ceil(size).max(even_empty.into())).map(move |index| {
             let offset = index * size;
             Piece {

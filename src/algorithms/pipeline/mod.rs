@@ -27,6 +27,9 @@ use window::Window;
 /// The most scratch that transfers land in, which is enough for 2 GB/s at 2 ms.
 const CELLS: usize = 4 << 20;
 
+/// The most pieces of a ring in one transfer, which is then still within the cache.
+const TOGETHER: usize = 4;
+
 /// What is kept from call to call, so that a warm one allocates nothing.
 #[derive(Default)]
 struct Kept {
@@ -52,6 +55,7 @@ struct Pipeline<'a, 'b> {
     origin: usize,
     /// Changes with each use, for random rounding.
     seed: u64,
+    is_ring: bool,
     /// The byte of the scratch that receipts use, if the first host of a chain needs them for its pace.
     receipt: Option<usize>,
     /// On that host: who owes it receipts, and how many.
@@ -65,6 +69,15 @@ struct Block<'a> {
     channel: usize,
     /// If this rank is its leader: its number among the blocks that are kept, and its packed slices.
     kept: Option<(usize, &'a [usize])>,
+}
+
+/// Makes it seem that earlier calls have found room for so many `bytes` on their way.
+#[cfg(test)]
+#[allow(dead_code, reason = "only the simulation calls it")]
+pub(crate) fn assume_capacity(steps: &mut Steps<'_>, bytes: usize) {
+    let mut kept = Box::<Kept>::default();
+    kept.window.pace.capacity = bytes;
+    steps.engine.kept = Some(kept);
 }
 
 /// An allreduce, a reduce-scatter or a reduce, by the `shape`. With no `reduction`, an allgather.
@@ -184,6 +197,7 @@ impl<'a, 'b> Pipeline<'a, 'b> {
             results,
             origin,
             seed,
+            is_ring: plan.scheme == Scheme::Ring,
             receipt,
             owed,
         };
@@ -210,7 +224,7 @@ impl<'a, 'b> Pipeline<'a, 'b> {
             room(blocks * layout.block()).min(CELLS).max(room(layout.piece.min(layout.block())));
         // The plan's depth is that of one channel.
         let pace = plan.depth.saturating_mul(plan.piece).saturating_mul(this.led().max(1));
-        let is_chain = plan.scheme == Scheme::Ring && matches!(shape, Shape::Root(_));
+        let is_chain = this.is_ring && matches!(shape, Shape::Root(_));
         this.receipt = (is_chain && bytes > pace).then_some(end + cells);
         let round_trip = this.round_trip();
         this.window.pace.open(pace, round_trip);
@@ -253,7 +267,7 @@ impl<'a, 'b> Pipeline<'a, 'b> {
             let (own, last) = (slice(first).start, end.min(first + joined) - 1);
             let packed = block.kept.map_or(0, |(_, starts)| starts[first]);
             let run = Piece { own, packed, count: slice(last).end - own };
-            layout.pieces(run, block.batch == 0 && first == 0)
+            layout.pieces(run, 1, block.batch == 0 && first == 0)
         })
     }
 
@@ -265,12 +279,16 @@ impl<'a, 'b> Pipeline<'a, 'b> {
     ) -> impl DoubleEndedIterator<Item = Piece> + use<'a, 'c> {
         let (layout, topology) = (self.layout, self.steps.topology);
         let starts = block.kept.map_or(&[][..], |(_, starts)| starts);
+        // A ring's bytes go in one order however they are cut, so each host cuts them to suit its own
+        // pace. The host that has begun the fewest can always go on.
+        let is_free = self.is_ring && self.receipt.is_none();
+        let together = if is_free { self.window.pace.growth().min(TOGETHER) } else { 1 };
         let runs = owners(slices, topology.home(), topology.hosts.len());
         runs.into_iter().filter(|run| !run.is_empty()).flat_map(move |run| {
             let own = layout.slice(block.batch, block.channel, run.start).start;
             let (packed, end) = (starts[run.start], starts[run.end]);
             // The first batch sends even nothing, so that every neighbour sees the call's head.
-            layout.pieces(Piece { own, packed, count: end - packed }, block.batch == 0)
+            layout.pieces(Piece { own, packed, count: end - packed }, together, block.batch == 0)
         })
     }
 

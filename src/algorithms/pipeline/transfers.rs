@@ -45,7 +45,7 @@ impl Pipeline<'_, '_> {
         Ok(())
     }
 
-    /// A step of the reduce-scatter. It starts from the end, since the next step sends that on.
+    /// A step of the reduce-scatter. Several slices go from their end, since the next step sends that on.
     pub(super) async fn reduce(
         &mut self,
         block: Block<'_>,
@@ -55,7 +55,8 @@ impl Pipeline<'_, '_> {
         let ([ahead, behind], number) = (self.neighbours(block, step.distance), block.number());
         let ranks = if is_last { self.steps.topology.all.size() } else { 1 };
         let (far, near) = (self.remote(block, step.far.clone()), self.remote(block, step.near()));
-        for (sent, received) in side_by_side(far.rev(), near.rev()) {
+        let backwards = step.far.len() > 1;
+        for (sent, received) in side_by_side(in_order(far, backwards), in_order(near, backwards)) {
             let [reads, writes] =
                 [sent, received].map(|it| self.sums.area(number, it.unwrap_or_default()));
             let [leaving, awaited] =
@@ -105,7 +106,7 @@ impl Pipeline<'_, '_> {
 
     /// This host's slice becomes a result. Its bytes are passed on as they are, so all ranks get the same.
     pub(super) async fn turn(&mut self, block: Block<'_>) -> Flow {
-        for piece in self.remote(block, 0..1).rev().filter(|piece| piece.count > 0) {
+        for piece in self.remote(block, 0..1).filter(|piece| piece.count > 0) {
             let (reads, format) = match self.kernel {
                 Some(_) => (self.sums.area(block.number(), piece), self.sums.format),
                 None => (Area(Input, self.part(piece)), self.own),
@@ -120,21 +121,27 @@ impl Pipeline<'_, '_> {
         Ok(())
     }
 
-    /// A step of the allgather.
+    /// A step of the allgather. A ring takes its mirror image, and so goes on in the direction of the
+    /// reduce-scatter, whose flows are up to speed.
     pub(super) async fn gather(&mut self, block: Block<'_>, step: &Step) -> Flow {
         let ([ahead, behind], number) = (self.neighbours(block, step.distance), block.number());
-        let (near, far) = (self.remote(block, step.near()), self.remote(block, step.far.clone()));
-        for (sent, received) in side_by_side(near, far) {
+        let hosts = self.steps.topology.hosts.len();
+        let mirror = |slice: Range<usize>| hosts - slice.start..hosts - slice.start + 1;
+        let ((to, near), (from, far)) = match self.is_ring {
+            true => ((ahead, mirror(step.near())), (behind, mirror(step.far.clone()))),
+            false => ((behind, step.near()), (ahead, step.far.clone())),
+        };
+        for (sent, received) in side_by_side(self.remote(block, near), self.remote(block, far)) {
             let areas =
                 [sent, received].map(|it| self.results.area(number, it.unwrap_or_default()));
             let [reads, writes] = areas.clone();
             self.begin(Unit { awaited: writes.1.len(), reads, writes, ..Unit::IDLE }).await?;
             let [outgoing, incoming] = areas;
             if sent.is_some() {
-                self.steps.send_stamped(behind, outgoing.0, outgoing.1);
+                self.steps.send_stamped(to, outgoing.0, outgoing.1);
             }
             if received.is_some() {
-                self.steps.recv(ahead, incoming.0, incoming.1);
+                self.steps.recv(from, incoming.0, incoming.1);
             }
         }
         Ok(())
@@ -261,6 +268,13 @@ impl Block<'_> {
 fn landings(cell: &Area, length: usize) -> impl Iterator<Item = Range<usize>> + use<> {
     let (start, stride) = (cell.1.start, length.next_multiple_of(64));
     (0..).map(move |index| start + index * stride..start + index * stride + length)
+}
+
+fn in_order<T>(
+    mut items: impl DoubleEndedIterator<Item = T>,
+    backwards: bool,
+) -> impl Iterator<Item = T> {
+    std::iter::from_fn(move || if backwards { items.next_back() } else { items.next() })
 }
 
 /// Like `zip`, until both have ended.

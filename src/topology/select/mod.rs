@@ -239,13 +239,15 @@ fn radix(topology: &Topology, size: usize, bytes: usize) -> usize {
     }
 }
 
-/// If a long alltoall takes its peers one by one: the bytes in a piece, and how many it awaits at once.
+/// If a long alltoall takes its peers one by one: the bytes in a piece, and the least that it
+/// awaits at once.
 #[inline]
 pub(crate) fn alltoall_pace(topology: &Topology, longest: usize) -> Option<(usize, usize)> {
     if topology.multi_host && topology.tuning.block.is_none() {
         return network::alltoall_pace(topology, longest);
     }
-    Some((piece(topology, 1), 1)).filter(|&(piece, _)| longest > piece)
+    let piece = piece(topology, 1);
+    (longest > piece).then_some((piece, piece))
 }
 
 /// If the part of a gather or a scatter that `rank` has, of so many `bytes`, waits for its turn: the

@@ -191,11 +191,11 @@ pub(super) fn relays(topology: &Topology, bytes: usize, times: usize) -> bool {
     topology.all.size() > 8 && bytes * times <= topology.all.size() * MESSAGE
 }
 
-/// The bytes in a piece of a long alltoall, and how many a rank may await before it sends another.
+/// The bytes in a piece of a long alltoall, and its pace.
 pub(super) fn alltoall_pace(topology: &Topology, longest: usize) -> Option<(usize, usize)> {
     let pace = PACE / topology.largest_host;
     let piece = (pace / 2).clamp(LEAST_PIECE, PIECE).min(longest.max(1));
-    (longest * topology.all.size() > pace).then(|| (piece, (pace / piece).max(2)))
+    (longest * topology.all.size() > pace).then(|| (piece, pace.max(2 * piece)))
 }
 
 /// The piece and the pace of a part of so many `bytes`, if as many from each of `ranks` would overflow

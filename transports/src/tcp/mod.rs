@@ -181,6 +181,10 @@ impl Stream {
         queue::round_trip(&self.socket)
     }
 
+    pub(crate) fn backlog(&self) -> usize {
+        queue::unacknowledged(&self.socket) as usize
+    }
+
     pub(crate) fn socket(&self) -> &TcpStream {
         &self.socket
     }
