@@ -43,7 +43,7 @@ pub(super) struct Agreement {
 /// Tells those who regroup that this rank has dropped the group.
 pub(super) fn abstain(gossip: &mut Gossip, group: super::GroupKey) {
     let (vote, version) = match gossip.note(Subject::Vote, group, gossip.me) {
-        Some(note) if let Body::Vote(vote) = &note.body => ((**vote).clone(), note.version),
+        Some(Note { body: Body::Vote(vote), version, .. }) => ((**vote).clone(), *version),
         _ => Default::default(),
     };
     let is_asked = gossip.notes(Subject::Vote, group).next().is_some();

@@ -63,8 +63,10 @@ pub fn stop(target: &Process) {
     process::waitpid(pid, process::WaitOptions::UNTRACED).unwrap();
 }
 
-/// A stopped process cannot notice that its supervisor has gone, so the kernel must end it.
+/// A stopped process cannot notice that its supervisor has gone, so the kernel must end it. Only Linux
+/// can.
 pub fn die_with_supervisor() {
+    #[cfg(target_os = "linux")]
     process::set_parent_process_death_signal(Some(Signal::KILL)).unwrap();
 }
 

@@ -2,18 +2,13 @@
 //!
 //! Every host hangs off one router, whose firewall makes the faults. So a fault begins and ends for
 //! all hosts at once, and no host's kernel knows more of it than a real one would.
-#![allow(unsafe_code)]
 
-use rustix::{
-    process::{getegid, geteuid},
-    thread::{LinkNameSpaceType, UnshareFlags, move_into_link_name_space, unshare_unsafe},
-};
+use rustix::process::{getegid, geteuid};
 use std::{
     env,
     fs::{self, File},
     io::Write,
     net::{Ipv4Addr, UdpSocket},
-    os::fd::AsFd,
     process::{self, Command, Stdio},
     sync::atomic::{AtomicUsize, Ordering::SeqCst},
     thread,
@@ -37,10 +32,7 @@ pub fn outside_address(host: usize) -> Ipv4Addr {
 /// leaves nothing behind even if it is killed. It must have no other thread yet.
 pub fn isolate() {
     let (user, group) = (geteuid(), getegid());
-    let mut flags = UnshareFlags::NEWNET | UnshareFlags::NEWNS;
-    flags.set(UnshareFlags::NEWUSER, !user.is_root());
-    // SAFETY: the table of descriptors stays shared.
-    unsafe { unshare_unsafe(flags) }.expect("needs root, or unprivileged user namespaces");
+    namespaces::unshare(!user.is_root());
     if !user.is_root() {
         fs::write("/proc/self/setgroups", "deny").unwrap();
         fs::write("/proc/self/uid_map", format!("0 {} 1", user.as_raw())).unwrap();
@@ -315,7 +307,7 @@ impl Network {
 
     fn move_to(&self, place: &str) {
         let namespace = File::open(format!("/run/netns/{}-{place}", self.name)).unwrap();
-        move_into_link_name_space(namespace.as_fd(), Some(LinkNameSpaceType::Network)).unwrap();
+        namespaces::enter(&namespace);
     }
 }
 
@@ -366,4 +358,35 @@ pub fn run(line: &str, input: &str) -> String {
     let complaint = String::from_utf8_lossy(&output.stderr);
     assert!(output.status.success() && complaint.is_empty(), "{line}\n{input}{complaint}");
     String::from_utf8(output.stdout).unwrap()
+}
+
+#[cfg(target_os = "linux")]
+#[allow(unsafe_code)]
+mod namespaces {
+    use rustix::thread::{
+        LinkNameSpaceType, UnshareFlags, move_into_link_name_space, unshare_unsafe,
+    };
+    use std::{fs::File, os::fd::AsFd};
+
+    pub fn unshare(users_too: bool) {
+        let mut flags = UnshareFlags::NEWNET | UnshareFlags::NEWNS;
+        flags.set(UnshareFlags::NEWUSER, users_too);
+        // SAFETY: the table of descriptors stays shared.
+        unsafe { unshare_unsafe(flags) }.expect("needs root, or unprivileged user namespaces");
+    }
+
+    pub fn enter(network: &File) {
+        move_into_link_name_space(network.as_fd(), Some(LinkNameSpaceType::Network)).unwrap();
+    }
+}
+
+#[cfg(not(target_os = "linux"))]
+mod namespaces {
+    pub fn unshare(_: bool) {
+        panic!("only Linux has network namespaces");
+    }
+
+    pub fn enter(_: &std::fs::File) {
+        unreachable!("no network has been made");
+    }
 }

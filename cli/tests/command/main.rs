@@ -4,9 +4,11 @@ mod bench;
 mod elastic;
 mod harness;
 mod launchers;
+#[cfg(target_os = "linux")]
 mod links;
 mod nodes;
 mod run;
+#[cfg(target_os = "linux")]
 mod status;
 #[path = "../../../tests/support/mod.rs"]
 mod support;

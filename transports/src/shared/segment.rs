@@ -41,6 +41,7 @@ impl Geometry {
     }
 
     /// Just one pipe, between two of a host's `ranks`.
+    #[cfg(target_os = "linux")]
     pub fn pair(ranks: usize) -> Self {
         Self { members: 2, ring: Self::ring_among(ranks), slots: 0, rings: PAGE + PAGE / 2 }
     }
