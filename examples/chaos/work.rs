@@ -2,11 +2,13 @@
 //!
 //! All ranks need the same `rng`. A wrong result is a panic.
 
-use allhands::{Error, Op, Result, blocking::Group};
+use allhands::{Compression, Error, Op, Result, blocking::Group};
 use fastrand::Rng;
 
 /// So many elements reach the algorithms for long calls.
 pub const LONG: usize = 40_000;
+/// So many floats take several streams between two hosts.
+const STRIPED: usize = 160_000;
 
 /// The error of some call.
 pub struct Failure {
@@ -142,8 +144,25 @@ pub fn collective(group: &mut Group, rng: &mut Rng, longest: usize) -> Result<()
             let expected = (0..size).flat_map(|rank| inputs.of(rank).skip(me * each).take(each));
             group.alltoall(&values[..got.len()], &mut got).map(|()| expected.eq(got))
         }
+        5 if length == longest => floats(group, rng),
         _ => group.allreduce(&mut values, Op::Sum).map(|()| sums.eq(values)),
     };
     assert!(right?, "{} returned a wrong result", group.describe_last());
     Ok(())
+}
+
+/// A long sum that may be compressed. Gives whether it is within the bound for two roundings.
+fn floats(group: &mut Group, rng: &mut Rng) -> Result<bool> {
+    let choices = [
+        (Compression::None, 0.0),
+        (Compression::Bf16, 1.0 / 256.0),
+        (Compression::Int8, 1.0 / 126.0),
+    ];
+    let ((compression, rounding), salt) = (choices[rng.usize(..3)], rng.usize(..128));
+    let of = |rank: usize| (0..STRIPED).map(move |at| ((rank + 1) * ((salt + at) % 101)) as f32);
+    let (mut values, all) =
+        (Vec::from_iter(of(group.rank())), group.size() * (group.size() + 1) / 2);
+    group.compress(compression).allreduce(&mut values, Op::Sum)?;
+    let bound = 2.0 * rounding * (100 * all) as f32;
+    Ok(of(all - 1).zip(values).all(|(exact, got)| (got - exact).abs() <= bound))
 }
