@@ -3,7 +3,7 @@
 //! A block has a slice for each of h hosts, and each host numbers them from its own. In a step of
 //! the reduce-scatter, every host sends some slices a distance ahead, and so gets as many from that
 //! far behind. Each slice but its own leaves a host once, which is the least possible. The allgather
-//! is the same steps backwards.
+//! is the same steps backwards, which a ring mirrors so as to keep its direction.
 
 use crate::types::{Plan, Scheme};
 use std::ops::Range;
