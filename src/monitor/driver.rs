@@ -274,14 +274,10 @@ impl Monitor {
     /// having heard why.
     pub async fn linger(&self) {
         let told = |Machine { gossip, .. }: &Machine| {
-            let is_told = |peer| {
-                gossip.overlay.is_linked(peer)
-                    || gossip.overlay.unreachable(peer, gossip.now).is_some()
-            };
             gossip
                 .remaining_neighbours()
                 .filter(|&peer| gossip.is_present(peer))
-                .all(is_told)
+                .all(|peer| gossip.overlay.is_told(peer, gossip.now))
                 .then_some(())
         };
         let patience = self.endpoint.sleep(Duration::from_secs(3));

@@ -114,6 +114,16 @@ impl Gossip {
         self.beat(peer);
     }
 
+    /// There is a new link from `peer`, and whatever was sent back on an earlier one may be lost.
+    pub fn accepted(&mut self, peer: usize) {
+        let it = self.overlay.expect(peer, self.now);
+        if !it.outbound && !it.knows_of_fault {
+            let verdicts = self.verdicts.iter().map(|it| Message::Verdict(it.0.clone()));
+            self.actions.extend(verdicts.map(|message| Action::SendBack(peer, message)));
+        }
+        self.overlay.accepted(peer, self.now);
+    }
+
     /// Watches `peer` at first hand from now on.
     pub fn suspect(&mut self, peer: usize) {
         if peer != self.me {

@@ -93,8 +93,7 @@ impl Machine {
     }
 
     pub fn accepted(&mut self, peer: usize) {
-        let gossip = self.stir();
-        gossip.overlay.accepted(peer, gossip.now);
+        self.stir().accepted(peer);
     }
 
     pub fn closed(&mut self, peer: usize, in_order: bool) {
@@ -120,7 +119,14 @@ impl Machine {
             _ if !message.fits(gossip.size) => {}
             Message::Beat { deaf: false } => {}
             Message::Beat { .. } => drop(self.stir()),
-            Message::Verdict(verdict) => self.stir().declare(verdict, from),
+            Message::Verdict(verdict) => {
+                if let Some(it) = gossip.overlay.neighbours.get_mut(&from) {
+                    it.knows_of_fault = true;
+                }
+                // One that was sent back goes to its sender too, as a receipt.
+                let spared = if inbound { from } else { gossip.me };
+                self.stir().declare(verdict, spared)
+            }
             Message::Note(note) => {
                 let ((subject, group, _), survey) = (note.key(), gossip.survey);
                 gossip.spread(note, from);
@@ -327,5 +333,42 @@ pub fn fuzz(mut bytes: &[u8]) {
         machine.receive(from, message, true);
         machine.poll();
         machine.take_actions();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The verdicts that it has to send, each with whether it goes back on the peer's own link.
+    fn verdicts(machine: &mut Machine) -> Vec<(Message, bool)> {
+        let sent = machine.take_actions().into_iter().filter_map(|action| match action {
+            Action::Send(_, message @ Message::Verdict(_)) => Some((message, false)),
+            Action::SendBack(_, message @ Message::Verdict(_)) => Some((message, true)),
+            _ => None,
+        });
+        sent.collect()
+    }
+
+    #[test]
+    fn a_verdict_reaches_a_rank_behind_a_firewall_that_has_just_replaced_its_link() {
+        let [mut judge, mut hidden] =
+            [0, 1].map(|me| Machine::new(me, 2, Duration::from_secs(2), true));
+        hidden.stir().linked(0);
+        judge.accepted(1);
+        judge.receive(1, Message::Beat { deaf: true }, true);
+        judge.dial_failed(1, DialFailure::Unanswered, "no answer".into());
+        judge.stir().declare(Verdict::new(ErrorKind::Connect, vec![1], "cannot be reached"), 0);
+        assert!(matches!(verdicts(&mut judge)[..], [(_, true)]));
+
+        judge.closed(1, false);
+        assert!(!judge.gossip.overlay.is_told(1, Time::ZERO));
+        judge.accepted(1);
+        let [(again, true)] = &verdicts(&mut judge)[..] else { panic!("it was not sent again") };
+        hidden.receive(0, again.clone(), false);
+        let [(receipt, false)] = &verdicts(&mut hidden)[..] else { panic!("there is no receipt") };
+        judge.receive(1, receipt.clone(), true);
+        assert!(judge.gossip.overlay.is_told(1, Time::ZERO));
+        assert!(verdicts(&mut judge).is_empty());
     }
 }

@@ -49,6 +49,8 @@ pub(super) struct Neighbour {
     failure: Option<(DialFailure, String, Time)>,
     /// There has been a verdict on its silence.
     pub judged: bool,
+    /// It has passed on a verdict, and so knows of one.
+    pub knows_of_fault: bool,
 }
 
 #[derive(Debug)]
@@ -208,6 +210,15 @@ impl Overlay {
     /// Whether news can pass both ways, and the peer's exit would be seen.
     pub fn is_linked(&self, peer: usize) -> bool {
         self.neighbours.get(&peer).is_some_and(|it| it.outbound && it.last_beat.is_some())
+    }
+
+    /// Whether `peer` has learnt why this rank goes, or never can. What is sent back on its own link
+    /// is lost if it has just replaced that, so there only its answer counts.
+    pub fn is_told(&self, peer: usize, now: Time) -> bool {
+        let it = &self.neighbours[&peer];
+        let listens = it.last_beat.is_some() && !self.is_unheard(peer, now);
+        self.is_linked(peer)
+            || self.unreachable(peer, now).is_some() && (it.knows_of_fault || !listens)
     }
 
     /// Why `peer` cannot be dialled, if the fault lies in the network. While a job starts, the
