@@ -212,11 +212,14 @@ fn a_healthy_job_has_no_suspects_and_its_ranks_are_folded() {
         4,
         |group, _| grid(group, |_, _| pause(50)),
         |ranks, _| {
-            let report = eventually("calls have been made", || {
-                Some(through(&ranks[3], "healthy", &[]))
-                    .filter(|it| it["ranks"][0]["calls_per_second"].as_f64() > Some(10.0))
+            // The first rates may be those of the splits, which move few bytes.
+            eventually("the rates show the steps", || {
+                let first = &through(&ranks[3], "healthy", &[])["ranks"][0];
+                let rate = |name: &str| first[name].as_f64().unwrap();
+                (rate("calls_per_second") > 1.0
+                    && rate("bytes_per_second") > 500.0 * rate("calls_per_second"))
+                .then_some(())
             });
-            assert!(report["ranks"][0]["bytes_per_second"].as_f64() > Some(5000.0), "{report}");
             let scratch = Scratch::new();
             let watching = start(&mut status(
                 &scratch,
