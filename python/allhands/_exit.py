@@ -2,6 +2,7 @@
 
 import atexit
 import sys
+import threading
 
 from . import _core
 
@@ -13,6 +14,9 @@ class _Farewell:
         crash = getattr(sys, "last_value", None)
         _core.leave_all(None if crash is None else f"exited with {type(crash).__name__}")
         _core.flush_warnings()
+        # A child of `multiprocessing` drops its parent's handlers when it starts, and goes on.
+        if not threading.main_thread().is_alive():
+            _core.close_reentry()
 
 
 def arrange() -> None:

@@ -4,6 +4,7 @@
 use crate::{
     dlpack,
     error::{Result, argument},
+    reentry,
 };
 use allhands::untyped::Scalar;
 use parking_lot::Mutex;
@@ -129,7 +130,7 @@ impl Lease {
             Loan::Tensor(it) => Some(it.call_method0(py, intern!(py, "untyped_storage"))),
             _ => None,
         });
-        let storages: Vec<_> = storages.collect::<PyResult<_>>()?;
+        let storages: Vec<_> = reentry::run(py, || storages.collect::<PyResult<_>>())?;
         loans.others.extend(storages.into_iter().map(Loan::Owner));
         let lease = Py::new(py, Self(Mutex::new(loans)))?;
         Ok([lease.clone_ref(py), lease])
@@ -213,9 +214,9 @@ impl Loans {
             Span { address, bytes, scalar, is_complex: false, is_writable: true }
         // SAFETY: the object is alive, and this thread has the GIL.
         } else if unsafe { PyObject_CheckBuffer(object.as_ptr()) } == 1 {
-            self.view(object)?
-        } else if object.hasattr("__dlpack__")? {
-            let (span, capsule) = dlpack::borrow(object)?;
+            reentry::run(object.py(), || self.view(object))?
+        } else if reentry::run(object.py(), || object.hasattr("__dlpack__"))? {
+            let (span, capsule) = reentry::run(object.py(), || dlpack::borrow(object))?;
             self.keep(Loan::Owner(capsule));
             span
         } else {

@@ -1,5 +1,6 @@
 //! What can go wrong, in a form that needs no GIL until it is raised.
 
+use crate::reentry;
 use allhands::ErrorKind;
 use pyo3::prelude::*;
 use std::sync::Arc;
@@ -52,6 +53,7 @@ impl Failure {
             Self::Own(kind, text) => (text, kind, Vec::new()),
             Self::Raised(error) | Self::Interrupted(error) => return error.clone_ref(class.py()),
         };
-        class.call1((text, format!("{kind:?}"), culprits)).map_or_else(|it| it, PyErr::from_value)
+        reentry::run(class.py(), || class.call1((text, format!("{kind:?}"), culprits)))
+            .map_or_else(|it| it, PyErr::from_value)
     }
 }

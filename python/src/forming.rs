@@ -3,7 +3,7 @@
 use crate::{
     error::{Failure, Result},
     handle::Handle,
-    logging, wait,
+    logging, reentry, wait,
 };
 use allhands::{
     Builder, ErrorKind, Group,
@@ -35,7 +35,7 @@ impl PythonStore {
         let object = self.object.clone();
         let attempt = move || {
             let object = object.upgrade()?;
-            Python::try_attach(|py| call(object.bind(py)).map_err(|error| error.to_string()))
+            reentry::attach(|py| call(object.bind(py)).map_err(|error| error.to_string()))
         };
         let outcome = tokio::task::spawn_blocking(attempt).await.ok().flatten();
         outcome.unwrap_or_else(|| Err("it is no longer in use".into())).map_err(|text| {
@@ -111,7 +111,8 @@ pub fn form(
         let mut builder = place.map_or_else(Builder::from_env, |it| Group::builder(it.0, it.1));
         for (name, value) in settings.iter().filter(|(_, value)| !value.is_none()) {
             let name = name.extract()?;
-            builder = set(builder, name, &value).map_err(|failure| match failure {
+            let changed = reentry::run(value.py(), || set(builder, name, &value));
+            builder = changed.map_err(|failure| match failure {
                 Failure::Raised(cause) => setting(format!("{name}: {cause}")),
                 Failure::Own(_, text) => setting(format!("{name}: {text}")),
                 other => other,
@@ -125,7 +126,7 @@ pub fn form(
                 url => Box::pin(builder.connect(url)),
             },
             Some(object) => {
-                let location = object.str()?.extract()?;
+                let location = reentry::run(object.py(), || object.str())?.extract()?;
                 let object = Arc::downgrade(kept.insert(Arc::new(object.unbind())));
                 Box::pin(builder.connect(PythonStore { object, location }))
             }

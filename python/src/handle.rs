@@ -7,6 +7,7 @@ use crate::{
     exit,
     message::Message,
     queue::{Queue, Turn},
+    reentry,
     started::Started,
     wait,
 };
@@ -329,7 +330,7 @@ impl Handle {
                 Err(error) if error.is_instance_of::<PyException>(py) => Err(error.into()),
                 Err(error) => Err(Failure::Interrupted(Arc::new(error))),
             };
-            Python::try_attach(run).unwrap_or_else(|| Err(argument("Python is shutting down")))
+            reentry::attach(run).unwrap_or_else(|| Err(argument("Python is shutting down")))
         };
         let job = self.shared.raise(py, self.shared.queue.start(py, Box::new(work)))?;
         Ok(Started { shared: self.shared.clone(), job, lease: None })

@@ -12,6 +12,7 @@ mod handle;
 mod logging;
 mod message;
 mod queue;
+mod reentry;
 mod started;
 mod wait;
 
@@ -39,5 +40,6 @@ fn _core(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(ctrl_c::count_ctrl_c, module)?)?;
     module.add_function(wrap_pyfunction!(forming::form, module)?)?;
     module.add_function(wrap_pyfunction!(exit::leave_all, module)?)?;
+    module.add_function(wrap_pyfunction!(reentry::close_reentry, module)?)?;
     module.add_function(wrap_pyfunction!(logging::flush_warnings, module)?)
 }

@@ -1,5 +1,6 @@
 //! Passes the library's warnings to Python's `logging`.
 
+use crate::reentry;
 use allhands_transports::{fork::Origin, host};
 use parking_lot::Mutex;
 use pyo3::prelude::*;
@@ -64,8 +65,7 @@ impl Subscriber for Warnings {
         let (warnings, deliverer) = &mut *UNDELIVERED.lock();
         warnings.push_back((method, text));
         if !deliverer.is_some_and(Origin::is_here) {
-            let spawned =
-                host::spawn_quiet("allhands-logging", || Python::try_attach(flush_warnings));
+            let spawned = host::spawn_quiet("allhands-logging", || reentry::attach(flush_warnings));
             *deliverer = spawned.ok().map(|_| Origin::here());
         }
     }

@@ -11,7 +11,7 @@
 use crate::{
     ctrl_c,
     error::{Failure, Result, argument},
-    wait,
+    reentry, wait,
 };
 use allhands::{AbortHandle, ErrorKind, Group};
 use allhands_transports::{fork::Origin, host};
@@ -331,7 +331,7 @@ impl Turn<'_> {
         drop(slot);
         if !callbacks.is_empty() {
             self.queue.announce(self.queue.state.lock());
-            Python::try_attach(|py| {
+            reentry::attach(|py| {
                 for callback in callbacks.into_iter().map(|it| it.into_bound(py)) {
                     if let Err(error) = callback.call0() {
                         error.write_unraisable(py, Some(&callback));

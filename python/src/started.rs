@@ -1,6 +1,6 @@
 //! The handle of a collective call that has been started.
 
-use crate::{buffer::Lease, handle::Shared, queue::Job, wait};
+use crate::{buffer::Lease, handle::Shared, queue::Job, reentry, wait};
 use pyo3::prelude::*;
 use std::sync::Arc;
 
@@ -40,6 +40,6 @@ impl Started {
     fn _call_back(&self, py: Python<'_>, callback: Py<PyAny>) -> PyResult<()> {
         self.shared.raise(py, self.shared.queue().check_process())?;
         let due = self.shared.queue().call_back(&self.job, callback);
-        due.map_or(Ok(()), |callback| callback.call0(py).map(drop))
+        due.map_or(Ok(()), |callback| reentry::run(py, || callback.call0(py).map(drop)))
     }
 }

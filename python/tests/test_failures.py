@@ -240,6 +240,48 @@ time.sleep(0.05)
     assert [(it.returncode, it.stderr) for it in run_pair(job, program)] == [(0, "")] * 2
 
 
+@pytest.mark.parametrize(
+    "call",
+    [
+        "allhands.Error.__init__ = dawdle; group.broadcast(bytearray(1), 9)",
+        "group.broadcast(Dawdler(), 0)",
+        "allhands._core.form(allhands.Error, False, (1, 2), Dawdler(), False, {})",
+    ],
+)
+def test_an_exit_is_clean_while_a_call_runs_python_code_on_another_thread(job: Job, call: str) -> None:
+    program = f"""
+import contextlib, threading, time
+inside = threading.Event()
+
+def dawdle(*arguments, **options):
+    inside.set()
+    time.sleep(0.05)
+
+class Dawdler:
+    __dlpack__ = get = set = delete = dawdle
+
+def repeat():
+    while True:
+        with contextlib.suppress(allhands.Error):
+            {call}
+
+# The other thread wakes while the interpreter is being taken down.
+sys.lingerer = type("Lingerer", (), dict(__del__=lambda self, sleep=time.sleep: sleep(0.2)))()
+threading.Thread(target=repeat, daemon=True).start()
+inside.wait()
+"""
+    assert [(it.returncode, it.stderr) for it in run_pair(job, program)] == [(0, "")] * 2
+
+
+def test_threads_can_call_after_the_exit_handlers_are_dropped(job: Job) -> None:
+    program = """
+import atexit, concurrent.futures
+atexit._clear()
+print(concurrent.futures.ThreadPoolExecutor().submit(group.allreduce, bytearray(1)).exception().kind)
+"""
+    assert [(it.returncode, it.stdout) for it in run_pair(job, program)] == [(0, "Left\n")] * 2
+
+
 def test_a_call_never_takes_the_place_of_one_that_was_refused(job: Job) -> None:
     def body(group: Group) -> None:
         first = group.start.broadcast(np.ones(1), 2 if group.rank == 0 else 0)
