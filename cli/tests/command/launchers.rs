@@ -1,6 +1,6 @@
 //! The same binary as a rank of other launchers: real ones, and stand-ins that set their variables.
 
-use crate::harness::{ALLHANDS, Running, Scratch, expect, free_port, start};
+use crate::harness::{ALLHANDS, Running, Scratch, expect, free_port, start, terminal};
 use allhands::rendezvous::Server;
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
@@ -71,11 +71,11 @@ fn only_a_command_typed_under_srun_pty_is_warned_that_it_is_alone() {
     {
         let task = format!("export SLURM_TASK_PID=$$; {script}");
         let mut command = scratch.command("env", step);
-        match has_terminal {
-            true => command.args(["script", "-qec", &task, "/dev/null"]),
-            false => command.args(["sh", "-c", &task]),
-        };
-        let output = expect(1, &mut command);
+        let (_master, terminal) = terminal();
+        if has_terminal {
+            command.stdin(terminal);
+        }
+        let output = expect(1, command.args(["sh", "-c", &task]));
         let text = output.stdout + &output.stderr;
         assert!(text.contains("rank 0 of 8"), "{text}");
         assert_eq!(text.contains("srun --overlap"), warned, "{text}");
