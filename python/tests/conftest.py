@@ -48,7 +48,18 @@ class Job:
     def groups(
         self, size: int, body: Callable[[allhands.Group], object], killed: Sequence[int] = (), **settings: Any
     ) -> list[Any]:
-        return self.fork(size, lambda rank: body(allhands.Group.connect(self.store, rank, size, **settings)), killed)
+        def run(rank: int) -> object:
+            group = allhands.Group.connect(self.store, rank, size, **settings)
+            self.await_formed(rank, size)
+            return body(group)
+
+        return self.fork(size, run, killed)
+
+    def await_formed(self, rank: int, size: int) -> None:
+        """A fault that came sooner could fail a slower rank's connect, and not the call that a test is about."""
+        self.mark(f"formed{rank}")
+        for other in range(size):
+            self.await_mark(f"formed{other}")
 
     def mark(self, name: str) -> None:
         (self.folder / name).touch()

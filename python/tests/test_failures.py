@@ -24,11 +24,9 @@ def test_the_survivors_name_the_dead_then_shrink_and_grow(job: Job) -> None:
             group = Group.join(job.store)
         else:
             group = Group.connect(job.store, rank, 3)
+            job.await_formed(rank, 3)
             if rank == 1:
-                job.await_mark("formed0")
-                job.await_mark("formed2")
                 os.kill(os.getpid(), signal.SIGKILL)
-            job.mark(f"formed{rank}")
             with pytest.raises(Error, match='"loss".*rank 1') as caught:
                 group.label("loss").start.allreduce(np.ones(3)).wait()
             copy = pickle.loads(pickle.dumps(caught.value))
@@ -45,9 +43,7 @@ def test_the_survivors_name_the_dead_then_shrink_and_grow(job: Job) -> None:
 def test_a_timeout_names_the_rank_that_did_not_come(job: Job) -> None:
     def body(group: Group) -> None:
         if group.rank == 1:
-            job.mark("formed")
             return job.await_mark("blamed")
-        job.await_mark("formed")
         with pytest.raises(Error, match="rank 1") as caught:
             group.within(0.2).barrier()
         job.mark("blamed")
@@ -94,13 +90,11 @@ def press_ctrl_c() -> None:
 def test_ctrl_c_ends_a_wait_and_the_peer_learns_why(job: Job, wait: str) -> None:
     def body(group: Group) -> None:
         if group.rank == 0:
-            job.await_mark("formed")
             once_inside(WAITS[wait][0], press_ctrl_c)
             with pytest.raises(KeyboardInterrupt):
                 WAITS[wait][1](group)
             job.mark("interrupted")
             return job.await_mark("told")
-        job.mark("formed")
         job.await_mark("interrupted")
         with pytest.raises(Error, match="rank 0 .*interrupted by KeyboardInterrupt") as caught:
             group.recv(bytearray(1), 0)

@@ -38,6 +38,7 @@ def world(
 ) -> list[Any]:
     def run(rank: int) -> object:
         dist.init_process_group(backend, f"file://{job.store}", world_size=size, rank=rank)
+        job.await_formed(rank, size)
         result = body(rank)
         dist.destroy_process_group()
         return result
