@@ -102,12 +102,13 @@ impl Star<'_> {
         let (topology, mut turns) = (steps.topology, Turns::new(steps));
         for peer in 0..topology.all.size() {
             let part = self.spans.of(peer);
-            let Some((piece, least)) = select::turns(topology, self.root, peer, part.len()) else {
+            let Some(pace @ (piece, _)) = select::turns(topology, self.root, peer, part.len())
+            else {
                 continue;
             };
             steps.reserve(1)?;
             for index in 0..blocks(part.len(), piece) {
-                turns.begin(steps, peer, (piece, least)).await?;
+                turns.begin(steps, peer, pace).await?;
                 if self.gathers {
                     steps.send(peer, Scratch, 0..1);
                     steps.recv(peer, Output, block(&part, piece, index));

@@ -3,18 +3,23 @@
 use super::{Flow, Steps};
 use std::time::{Duration, Instant};
 
-/// The least time over which the rate of arrivals is taken.
-const SAMPLE: Duration = Duration::from_millis(1);
-
 /// Two would do for one flow. Several that are each paced at their share of the link take longer.
 const ROUND_TRIPS: u32 = 4;
 
+/// The longest that bytes should stand in a queue, to cover a peer that is briefly busy. Behind a
+/// longer queue hosts fall out of step, and then their flows meet at ports.
+const QUEUE: Duration = Duration::from_millis(2);
+
 #[derive(Default)]
 pub(super) struct Pace {
+    /// What a slow link brings it down to, and what it is on a fast and short one.
     least: usize,
+    usual: usize,
     /// What arrives in [`ROUND_TRIPS`]. If the pace is what limits the arrivals, this grows until
     /// the path is.
     pub capacity: usize,
+    /// What arrives in [`QUEUE`], once that is known.
+    pub queue: Option<usize>,
     round_trip: Duration,
     /// When the current sample began, and the bytes since.
     sample: Option<(Instant, usize)>,
@@ -22,34 +27,43 @@ pub(super) struct Pace {
 
 impl Pace {
     /// Begins a call, and keeps what earlier ones have shown of the path.
-    pub fn open(&mut self, least: usize, round_trip: Duration) {
-        (self.least, self.round_trip, self.sample) = (least, round_trip, None);
+    pub fn open(&mut self, least: usize, usual: usize, round_trip: Duration) {
+        (self.least, self.usual, self.round_trip, self.sample) = (least, usual, round_trip, None);
     }
 
     pub fn bytes(&self) -> usize {
-        self.least.max(self.capacity)
+        self.queued().max(self.least).max(self.capacity)
     }
 
-    /// How many times its least it has become, rounded up.
+    fn queued(&self) -> usize {
+        self.queue.map_or(self.usual, |queue| queue.min(self.usual))
+    }
+
+    /// How many times its least it is, rounded down to a power of two.
     pub fn growth(&self) -> usize {
-        self.bytes().div_ceil(self.least)
+        1 << (self.bytes() / self.least).ilog2()
     }
 
     /// Counts `bytes` that were awaited, now that they have come.
     pub fn arrived(&mut self, bytes: usize) {
-        if bytes == 0 || self.round_trip.is_zero() {
+        if bytes > 0 && !self.round_trip.is_zero() {
+            self.arrived_at(bytes, Instant::now());
+        }
+    }
+
+    fn arrived_at(&mut self, bytes: usize, now: Instant) {
+        let Some((since, sum)) = &mut self.sample else { return self.sample = Some((now, 0)) };
+        *sum += bytes;
+        let (sum, time, loop_time) = (*sum, now - *since, ROUND_TRIPS * self.round_trip);
+        // A whole pace may have come before the sample began, and tells nothing of the rate.
+        if time < loop_time || sum / 2 < self.bytes().max(self.usual) {
             return;
         }
-        let (now, loop_time) = (Instant::now(), ROUND_TRIPS * self.round_trip);
-        self.sample = Some(match self.sample {
-            Some((since, sum)) if now - since < SAMPLE.max(loop_time) => (since, sum + bytes),
-            Some((since, sum)) => {
-                let capacity = (sum + bytes) as f64 * loop_time.div_duration_f64(now - since);
-                self.capacity = (capacity as usize).max(self.capacity / 2);
-                (now, 0)
-            }
-            None => (now, 0),
-        });
+        let within = |span: Duration| (sum as f64 * span.div_duration_f64(time)) as usize;
+        // A late rank makes the link look slow, so one sample takes away half at most.
+        self.capacity = within(loop_time).max(self.capacity / 2);
+        self.queue = Some(within(QUEUE).max(self.queued() / 2));
+        self.sample = Some((now, 0));
     }
 }
 
@@ -70,13 +84,14 @@ impl Turns {
         &mut self,
         steps: &mut Steps<'_>,
         peer: usize,
-        (piece, least): (usize, usize),
+        (piece, usual): (usize, usize),
     ) -> Flow {
         let topology = steps.topology;
         let is_far = topology.multi_host && topology.positions[peer].0 != topology.home();
         // Until a link has been made, it has no round trip.
         if self.pace.round_trip.is_zero() {
-            self.pace.open(least, if is_far { steps.round_trip(peer) } else { Duration::ZERO });
+            let round_trip = if is_far { steps.round_trip(peer) } else { Duration::ZERO };
+            self.pace.open(usual, usual, round_trip);
         }
         steps.ticket += 1;
         while (steps.ticket + 1 - self.oldest) * piece > self.pace.bytes() {
@@ -92,13 +107,53 @@ impl Turns {
 mod tests {
     use super::*;
 
+    const KIB: usize = 1 << 10;
+
+    /// A pace, and the time of its last arrival.
+    struct Path(Pace, Instant);
+
+    impl Path {
+        fn new(round_trip: Duration) -> Self {
+            let mut pace = Pace::default();
+            pace.open(64 * KIB, 384 * KIB, round_trip);
+            Self(pace, Instant::now())
+        }
+
+        /// The pace in KiB, after so many have come at `rate` KiB a millisecond.
+        fn after(&mut self, kib: usize, rate: u32) -> usize {
+            for _ in 0..kib / 32 {
+                self.1 += Duration::from_millis(32) / rate;
+                self.0.arrived_at(32 * KIB, self.1);
+            }
+            (self.0.bytes() + KIB / 2) / KIB
+        }
+    }
+
+    const SHORT: Duration = Duration::from_micros(20);
+
     #[test]
-    fn it_rises_to_what_arrives_in_a_few_round_trips_and_no_further() {
-        let mut pace = Pace::default();
-        pace.open(4096, Duration::from_secs(1));
-        assert_eq!(pace.bytes(), 4096);
-        pace.sample = Some((Instant::now() - Duration::from_secs(8), 0));
-        pace.arrived(64 << 10);
-        assert!((8 << 10..=32 << 10).contains(&pace.bytes()));
+    fn it_settles_at_what_the_links_rate_and_length_call_for() {
+        let long = Duration::from_millis(4);
+        let table = [(SHORT, 1000, 384), (SHORT, 100, 200), (SHORT, 2, 64), (long, 100, 1600)];
+        for (round_trip, rate, expected) in table {
+            assert_eq!(Path::new(round_trip).after(16 << 10, rate), expected, "at {rate}");
+        }
+    }
+
+    #[test]
+    fn a_late_rank_halves_it_only_until_the_next_sample() {
+        let mut path = Path::new(SHORT);
+        assert_eq!(path.after(32, 1000), 384);
+        path.1 += Duration::from_secs(60);
+        assert_eq!(path.after(768, 1000), 192);
+        assert_eq!(path.after(768, 1000), 384);
+    }
+
+    #[test]
+    fn a_burst_does_not_make_a_slow_link_look_fast() {
+        let mut path = Path::new(SHORT);
+        assert_eq!(path.after(32 + 4 * 768, 2), 64);
+        assert_eq!(path.after(384, 100_000), 64);
+        assert_eq!(path.after(384, 2), 64);
     }
 }

@@ -145,12 +145,17 @@ async fn make(call: Call, steps: &mut Steps<'_>, offsets: &[usize]) -> bool {
     flow.is_ok() && is_right
 }
 
+/// From less than the shortest piece to more than the usual pace.
+fn any_pace(random: &mut fastrand::Rng) -> usize {
+    random.usize(..2 * MIB) >> [0, 11, 13, 15][random.usize(..4)]
+}
+
 fn check(call: Call, topology: &Topology, capacity: usize, offsets: &[usize]) -> Vec<Counts> {
     run(topology, capacity, async |steps| {
         let (me, tuning) = (steps.topology.all.me, topology.tuning);
         if tuning.block.is_some() {
             let mut random = fastrand::Rng::with_seed((me + offsets[me]) as u64);
-            algorithms::pipeline::assume_capacity(steps, random.usize(..MIB) << random.u8(..2));
+            algorithms::pipeline::assume_pace(steps, any_pace(&mut random));
         }
         assert!(
             make(call, steps, offsets).await,
@@ -360,5 +365,25 @@ fn the_error_of_int8_does_not_grow_with_the_hosts() {
             );
             assert!(*first.get_or_init(|| sums.clone()) == sums);
         });
+    }
+}
+
+#[test]
+fn the_pace_changes_no_bit_of_a_sum() {
+    for (compression, hosts) in [(Compression::None, 13), (Compression::Int8, 3)] {
+        let (topology, first) = (even(hosts, 2), std::cell::OnceCell::new());
+        for seed in 0..4 {
+            run(&topology, 64 * KIB, async |steps| {
+                let me = steps.topology.all.me;
+                let mut random = fastrand::Rng::with_seed(100 * seed + me as u64);
+                algorithms::pipeline::assume_pace(steps, any_pace(&mut random));
+                let mut sums = Vec::from_iter((0..250_000).map(|index| element(me, index) as f32));
+                let reduction = sum(Scalar::F32).compressed(compression);
+                algorithms::allreduce(&mut steps.over(None, cast_slice_mut(&mut sums)), &reduction)
+                    .await
+                    .unwrap();
+                assert!(*first.get_or_init(|| sums.clone()) == sums, "{compression}, seed {seed}");
+            });
+        }
     }
 }

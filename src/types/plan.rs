@@ -32,7 +32,7 @@ pub(crate) struct Plan {
     pub fan: usize,
     /// How many blocks are in flight, or in a pipeline how many pieces.
     pub depth: usize,
-    /// A pipeline's channels, and the most bytes in one of its transfers.
+    /// A pipeline's channels, and the bytes in one of its transfers at the usual pace.
     pub channels: usize,
     pub piece: usize,
     /// The format of all that a pipeline sends between hosts, if it has just one for that purpose.

@@ -29,7 +29,7 @@ pub(super) struct Layout<'a> {
     pub width: usize,
     pub channels: usize,
     pub batches: usize,
-    /// The most elements in a slice, and in one transfer.
+    /// The most elements in a slice, and in one of the plan's pieces.
     slice: usize,
     pub piece: usize,
     /// On a leader, slices are padded to a multiple of this.
@@ -105,15 +105,16 @@ impl<'a> Layout<'a> {
         }
     }
 
-    /// Cuts `run` into pieces of about the same length, and takes them so many `together`. An empty run
-    /// is one, if `even_empty`.
+    /// Cuts `run` into equal pieces of about `most` elements or fewer, and takes them so many `together`.
+    /// An empty run is one, if `even_empty`.
     pub fn pieces(
         &self,
         run: Piece,
+        most: usize,
         together: usize,
         even_empty: bool,
     ) -> impl DoubleEndedIterator<Item = Piece> + use<> {
-        let size = together * even(run.count, self.piece, self.granule);
+        let size = together * even(run.count, most, self.granule);
         (0..run.count.div_ceil(size).max(even_empty.into())).map(move |index| {
             let offset = index * size;
             Piece {

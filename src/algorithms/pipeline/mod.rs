@@ -27,7 +27,7 @@ use window::Window;
 /// The most scratch that transfers land in, which is enough for 2 GB/s at 2 ms.
 const CELLS: usize = 4 << 20;
 
-/// The most pieces of a ring in one transfer, which is then still within the cache.
+/// How many of the shortest transfers between hosts make up the longest, which is still within the cache.
 const TOGETHER: usize = 4;
 
 /// What is kept from call to call, so that a warm one allocates nothing.
@@ -53,9 +53,11 @@ struct Pipeline<'a, 'b> {
     results: Store,
     /// Where the buffer of this rank's part, if it has one, starts within the whole.
     origin: usize,
-    /// Changes with each use, for random rounding.
-    seed: u64,
+    /// For random rounding. It differs between ranks and between calls.
+    seed: u32,
     is_ring: bool,
+    /// The elements in the shortest transfer between hosts.
+    shortest: usize,
     /// The byte of the scratch that receipts use, if the first host of a chain needs them for its pace.
     receipt: Option<usize>,
     /// On that host: who owes it receipts, and how many.
@@ -71,12 +73,12 @@ struct Block<'a> {
     kept: Option<(usize, &'a [usize])>,
 }
 
-/// Makes it seem that earlier calls have found room for so many `bytes` on their way.
+/// Makes it seem that earlier calls have found so many `bytes` to be the right pace.
 #[cfg(test)]
 #[allow(dead_code, reason = "only the simulation calls it")]
-pub(crate) fn assume_capacity(steps: &mut Steps<'_>, bytes: usize) {
+pub(crate) fn assume_pace(steps: &mut Steps<'_>, bytes: usize) {
     let mut kept = Box::<Kept>::default();
-    kept.window.pace.capacity = bytes;
+    (kept.window.pace.capacity, kept.window.pace.queue) = (bytes, Some(bytes));
     steps.engine.kept = Some(kept);
 }
 
@@ -180,7 +182,10 @@ impl<'a, 'b> Pipeline<'a, 'b> {
         // A piece of half floats is twice as long as sums.
         let piece = if scalar.is_half() { plan.piece / 2 } else { plan.piece };
         let layout = Layout::new(topology, Plan { piece, ..plan }, shape, bytes, scalar.width());
-        let seed = mix(mix(0, steps.engine.phase), me as u64);
+        let seed = (mix(mix(0, steps.engine.phase), me as u64) >> 32) as u32;
+        // A ring's pieces may grow. Where partners change, they and the pace may shrink.
+        let is_ring = plan.scheme == Scheme::Ring;
+        let (parts, least) = if is_ring { (1, plan.depth) } else { (TOGETHER, 2) };
         let [sums, results] =
             [sums, plan.wire.unwrap_or(own)].map(|format| Store { format, scratch: None });
         let partials = plan.wire.unwrap_or(sums.format);
@@ -197,7 +202,8 @@ impl<'a, 'b> Pipeline<'a, 'b> {
             results,
             origin,
             seed,
-            is_ring: plan.scheme == Scheme::Ring,
+            is_ring,
+            shortest: layout.piece.div_ceil(parts).next_multiple_of(layout.granule),
             receipt,
             owed,
         };
@@ -223,11 +229,13 @@ impl<'a, 'b> Pipeline<'a, 'b> {
         let cells =
             room(blocks * layout.block()).min(CELLS).max(room(layout.piece.min(layout.block())));
         // The plan's depth is that of one channel.
-        let pace = plan.depth.saturating_mul(plan.piece).saturating_mul(this.led().max(1));
+        let [least, pace] = [(least, parts), (plan.depth, 1)].map(|(depth, parts)| {
+            depth.saturating_mul(plan.piece.div_ceil(parts)).saturating_mul(this.led().max(1))
+        });
         let is_chain = this.is_ring && matches!(shape, Shape::Root(_));
         this.receipt = (is_chain && bytes > pace).then_some(end + cells);
         let round_trip = this.round_trip();
-        this.window.pace.open(pace, round_trip);
+        this.window.pace.open(least, pace, round_trip);
         this.window.open(end..end + cells, this.steps.ticket);
         this.steps.reserve(end + cells + usize::from(is_chain))?;
         Ok(this)
@@ -267,11 +275,11 @@ impl<'a, 'b> Pipeline<'a, 'b> {
             let (own, last) = (slice(first).start, end.min(first + joined) - 1);
             let packed = block.kept.map_or(0, |(_, starts)| starts[first]);
             let run = Piece { own, packed, count: slice(last).end - own };
-            layout.pieces(run, 1, block.batch == 0 && first == 0)
+            layout.pieces(run, layout.piece, 1, block.batch == 0 && first == 0)
         })
     }
 
-    /// The pieces in which some slices, numbered from this host's, move between hosts.
+    /// The longest pieces in which some slices, numbered from this host's, move between hosts.
     fn remote<'c>(
         &self,
         block: Block<'c>,
@@ -279,17 +287,32 @@ impl<'a, 'b> Pipeline<'a, 'b> {
     ) -> impl DoubleEndedIterator<Item = Piece> + use<'a, 'c> {
         let (layout, topology) = (self.layout, self.steps.topology);
         let starts = block.kept.map_or(&[][..], |(_, starts)| starts);
-        // A ring's bytes go in one order however they are cut, so each host cuts them to suit its own
-        // pace. The host that has begun the fewest can always go on.
-        let is_free = self.is_ring && self.receipt.is_none();
-        let together = if is_free { self.window.pace.growth().min(TOGETHER) } else { 1 };
+        let longest = TOGETHER * self.shortest;
         let runs = owners(slices, topology.home(), topology.hosts.len());
         runs.into_iter().filter(|run| !run.is_empty()).flat_map(move |run| {
             let own = layout.slice(block.batch, block.channel, run.start).start;
             let (packed, end) = (starts[run.start], starts[run.end]);
             // The first batch sends even nothing, so that every neighbour sees the call's head.
-            layout.pieces(Piece { own, packed, count: end - packed }, together, block.batch == 0)
+            layout.pieces(Piece { own, packed, count: end - packed }, longest, 1, block.batch == 0)
         })
+    }
+
+    /// The transfers of a step, each way. A piece's bytes go in one order however it is cut, so each
+    /// host cuts it to suit its own pace. The host that has begun the fewest can always go on.
+    fn transfers<I: Iterator<Item = Piece>>(
+        &self,
+        sent: I,
+        received: I,
+    ) -> impl Iterator<Item = (Option<Piece>, Option<Piece>)> + use<'a, I> {
+        let (layout, shortest) = (self.layout, self.shortest);
+        // Receipts count transfers, so both ends must have the same ones.
+        let together = if self.receipt.is_some() { 1 } else { self.window.pace.growth() };
+        let cut = move |piece: Option<Piece>| {
+            let together = together.min(TOGETHER);
+            layout.pieces(piece.unwrap_or_default(), shortest, together, piece.is_some())
+        };
+        side_by_side(sent, received)
+            .flat_map(move |(sent, received)| side_by_side(cut(sent), cut(received)))
     }
 
     /// The leaders of the block's channel on the hosts so far ahead, and so far behind.
@@ -298,4 +321,14 @@ impl<'a, 'b> Pipeline<'a, 'b> {
         [distance, hosts - distance]
             .map(|it| self.layout.leader((home + it) % hosts, block.channel))
     }
+}
+
+/// Like `zip`, until both have ended.
+fn side_by_side<T>(
+    mut one: impl Iterator<Item = T>,
+    mut other: impl Iterator<Item = T>,
+) -> impl Iterator<Item = (Option<T>, Option<T>)> {
+    std::iter::from_fn(move || {
+        Some((one.next(), other.next())).filter(|it| it.0.is_some() || it.1.is_some())
+    })
 }

@@ -11,7 +11,7 @@ use super::{
 };
 use crate::{
     reduce::{accumulate, convert},
-    types::{Format, mix},
+    types::Format,
 };
 use std::ops::Range;
 
@@ -56,7 +56,8 @@ impl Pipeline<'_, '_> {
         let ranks = if is_last { self.steps.topology.all.size() } else { 1 };
         let (far, near) = (self.remote(block, step.far.clone()), self.remote(block, step.near()));
         let backwards = step.far.len() > 1;
-        for (sent, received) in side_by_side(in_order(far, backwards), in_order(near, backwards)) {
+        for (sent, received) in self.transfers(in_order(far, backwards), in_order(near, backwards))
+        {
             let [reads, writes] =
                 [sent, received].map(|it| self.sums.area(number, it.unwrap_or_default()));
             let [leaving, awaited] =
@@ -73,11 +74,7 @@ impl Pipeline<'_, '_> {
             if let Some(sent) = sent {
                 if encodes {
                     let sums = std::mem::replace(&mut outgoing, Area(Scratch, encoded));
-                    self.convert(
-                        (sums, self.sums.format),
-                        (outgoing.clone(), self.partials),
-                        sent.count,
-                    );
+                    self.convert((sums, self.sums.format), (outgoing.clone(), self.partials), sent);
                 }
                 self.steps.send_stamped(ahead, outgoing.0, outgoing.1);
             }
@@ -115,7 +112,7 @@ impl Pipeline<'_, '_> {
             if reads != writes {
                 let unit = Unit { reads, writes, ..Unit::IDLE };
                 self.retire(self.window.blockers(&unit)).await?;
-                self.convert((unit.reads, format), (unit.writes, self.results.format), piece.count);
+                self.convert((unit.reads, format), (unit.writes, self.results.format), piece);
             }
         }
         Ok(())
@@ -131,7 +128,7 @@ impl Pipeline<'_, '_> {
             true => ((ahead, mirror(step.near())), (behind, mirror(step.far.clone()))),
             false => ((behind, step.near()), (ahead, step.far.clone())),
         };
-        for (sent, received) in side_by_side(self.remote(block, near), self.remote(block, far)) {
+        for (sent, received) in self.transfers(self.remote(block, near), self.remote(block, far)) {
             let areas =
                 [sent, received].map(|it| self.results.area(number, it.unwrap_or_default()));
             let [reads, writes] = areas.clone();
@@ -159,7 +156,7 @@ impl Pipeline<'_, '_> {
                 let unit = Unit { reads: self.sums.area(block.number(), piece), ..Unit::IDLE };
                 self.retire(self.window.blockers(&unit)).await?;
                 let output = (Area(Output, self.part(piece)), self.own);
-                self.convert((unit.reads, self.sums.format), output, piece.count);
+                self.convert((unit.reads, self.sums.format), output, piece);
             }
             return Ok(());
         }
@@ -174,7 +171,7 @@ impl Pipeline<'_, '_> {
             let results = self.results.area(number, piece);
             self.begin(Unit { reads: results.clone(), ..Unit::IDLE }).await?;
             let output = (Area(Output, own.clone()), self.own);
-            self.convert((results, self.results.format), output, piece.count);
+            self.convert((results, self.results.format), output, piece);
             for (_, mate) in topology.host.others() {
                 self.steps.send_stamped(mate, Output, own.clone());
             }
@@ -223,7 +220,8 @@ impl Pipeline<'_, '_> {
                 if end < padded {
                     self.steps.engine.scratch.bytes()[end..padded].fill(0);
                 }
-                self.convert((Area(Input, own), self.own), (writes.clone(), sums), count);
+                let piece = Piece { count, ..Piece::default() };
+                self.convert((Area(Input, own), self.own), (writes.clone(), sums), piece);
                 for landing in landings(&cell, length).take(self.steps.topology.host.size() - 1) {
                     self.add((landing, self.own), writes.clone(), 1);
                 }
@@ -239,10 +237,11 @@ impl Pipeline<'_, '_> {
         }
     }
 
-    fn convert(&mut self, from: (Area, Format), to: (Area, Format), count: usize) {
-        self.seed = mix(self.seed, 1);
-        if let Some(bytes) = borrow(self.steps, from.0, to.0).filter(|_| count > 0) {
-            convert((bytes.0, from.1), (bytes.1, to.1), count, (self.seed >> 32) as u32);
+    /// A rank rounds an element at most once in a call, by its place alone, so the pace changes no bit.
+    fn convert(&mut self, from: (Area, Format), to: (Area, Format), piece: Piece) {
+        let seed = self.seed.wrapping_add(piece.own as u32);
+        if let Some(bytes) = borrow(self.steps, from.0, to.0).filter(|_| piece.count > 0) {
+            convert((bytes.0, from.1), (bytes.1, to.1), piece.count, seed);
         }
     }
 
@@ -275,16 +274,6 @@ fn in_order<T>(
     backwards: bool,
 ) -> impl Iterator<Item = T> {
     std::iter::from_fn(move || if backwards { items.next_back() } else { items.next() })
-}
-
-/// Like `zip`, until both have ended.
-fn side_by_side<T>(
-    mut one: impl Iterator<Item = T>,
-    mut other: impl Iterator<Item = T>,
-) -> impl Iterator<Item = (Option<T>, Option<T>)> {
-    std::iter::from_fn(move || {
-        Some((one.next(), other.next())).filter(|it| it.0.is_some() || it.1.is_some())
-    })
 }
 
 /// The bytes of two areas, unless they are the same ones.
