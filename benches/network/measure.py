@@ -42,12 +42,14 @@ SWEEP = [8, KIB, 64 * KIB, MIB, 16 * MIB]
 CASES = {
     "hosts-8": Case([1] * 8, LINK, "allreduce", [4 * MIB], 1.12, 1.03),
     "hosts-32": Case([1] * 32, ("rate", 50), "allreduce", [2 * MIB], 1.12, 1.03),
+    "hosts-128": Case([1] * 128, ("rate", 20), "allreduce", [2 * MIB], 1.12, 1.03),
     "uneven": Case([4, 4, 4, 1], LINK, "allreduce", [13 * MIB], 1.12),
     "reduce-scatter": Case([4] * 4, LINK, "reduce_scatter", [16 * MIB], 1.12),
     "allgather": Case([4] * 4, LINK, "allgather", [16 * MIB], 1.12),
     "reduce": Case([4] * 4, LINK, "reduce", [8 * MIB], 1.12),
     "gather": Case([4] * 8, LINK, "gather", [16 * MIB], 1.12),
     "scatter": Case([4] * 8, LINK, "scatter", [16 * MIB], 1.12),
+    "alltoall": Case([1] * 8, LINK, "alltoall", [4 * MIB], 1.2, 1),
     "bf16": Case([2] * 4, LINK, "allreduce", [8 * MIB], 1.7, variant="bf16"),
     "int8": Case([2] * 4, LINK, "allreduce", [16 * MIB], 0.33, variant="int8"),
     "capped": Case([1] * 4, ("capped", 200), "allreduce", [16 * MIB], 1 / 0.85),
@@ -65,7 +67,7 @@ def measure(name: str) -> bool:
         for host, count in enumerate(case.ranks)
         for _ in range(count)
     ]
-    parts = len(hosts) if case.op in ("reduce_scatter", "allgather", "gather", "scatter") else 1
+    parts = 1 if case.op in ("allreduce", "reduce") else len(hosts)
     for size in case.sizes:
         ours = drivers.measure(f"auto-{case.variant}", hosts, case.op, [size // parts])[0] / 1e3
         # Gloo has no compression, and its driver no bf16, so there it sums as many bytes of f32.

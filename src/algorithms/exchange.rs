@@ -3,13 +3,16 @@
 
 use super::{
     Buffer::*,
-    Flow, Plan, Scheme, Spans, Steps,
+    Flow, Kept, Plan, Scheme, Spans, Steps,
     pace::Turns,
     select,
     shapes::{block, blocks},
     short,
 };
 use std::ops::Range;
+
+/// The most by which a slow link divides an alltoall's pace: from 384 KiB to 64 KiB, as in a pipeline.
+const SHRINKS: usize = 6;
 
 /// `outgoing` and `incoming` give the range, if any, that goes to or comes from each rank.
 #[inline]
@@ -88,7 +91,7 @@ impl Star<'_> {
         let part = |peer| (me == self.root).then(|| at_once(peer, self.spans.of(peer))).flatten();
         if topology.multi_host && me == self.root {
             self.call_turns(steps).await?;
-        } else if let Some((piece, _)) = turns(me, &self.own) {
+        } else if let Some(piece) = turns(me, &self.own) {
             self.take_turn(steps, piece).await?;
         }
         if self.gathers {
@@ -99,16 +102,17 @@ impl Star<'_> {
     }
 
     async fn call_turns(&self, steps: &mut Steps<'_>) -> Flow {
-        let (topology, mut turns) = (steps.topology, Turns::new(steps));
+        let (topology, mut kept) = (steps.topology, Kept::take(steps));
+        let pace = select::turns_pace(topology);
+        let mut turns = Turns::new(steps, &mut kept.rooted, pace, pace);
         for peer in 0..topology.all.size() {
             let part = self.spans.of(peer);
-            let Some(pace @ (piece, _)) = select::turns(topology, self.root, peer, part.len())
-            else {
+            let Some(piece) = select::turns(topology, self.root, peer, part.len()) else {
                 continue;
             };
             steps.reserve(1)?;
             for index in 0..blocks(part.len(), piece) {
-                turns.begin(steps, peer, pace).await?;
+                turns.begin(steps, peer, piece).await?;
                 if self.gathers {
                     steps.send(peer, Scratch, 0..1);
                     steps.recv(peer, Output, block(&part, piece, index));
@@ -118,6 +122,7 @@ impl Star<'_> {
                 }
             }
         }
+        steps.engine.kept = Some(kept);
         Ok(())
     }
 
@@ -174,7 +179,7 @@ async fn swap(
 /// them in the cache, and on a network it keeps senders from meeting at a port.
 async fn in_turns(
     steps: &mut Steps<'_>,
-    pace @ (piece, _): (usize, usize),
+    (longest, usual): (usize, usize),
     outgoing: impl Fn(usize) -> Option<Range<usize>>,
     incoming: impl Fn(usize) -> Option<Range<usize>>,
 ) -> Flow {
@@ -183,7 +188,8 @@ async fn in_turns(
     // Ranks count off host by host, so that those of one host have the same host or two as partners.
     let in_order = || topology.hosts.iter().flatten().copied();
     let place = in_order().take_while(|&rank| rank != me).count();
-    let mut turns = Turns::new(steps);
+    let mut kept = Kept::take(steps);
+    let mut turns = Turns::new(steps, &mut kept.alltoall, usual.div_ceil(SHRINKS), usual);
     // In each round, the places of a pair add up to the round's number.
     for peer in in_order().cycle().skip(size - place).take(size) {
         let (from, to) = (outgoing(peer), incoming(peer));
@@ -194,11 +200,15 @@ async fn in_turns(
             continue;
         }
         let Some(longer) = from.iter().chain(&to).map(Range::len).max() else { continue };
+        // On a slow link the pieces shrink with the pace, so that two are still on their way.
+        let pace = turns.pace.bytes();
+        let piece = if pace < usual { longest.min(pace.div_ceil(2)) } else { longest };
         for index in 0..blocks(longer, piece) {
-            turns.begin(steps, peer, pace).await?;
+            turns.begin(steps, peer, piece).await?;
             from.iter().for_each(|from| steps.send(peer, Input, block(from, piece, index)));
             to.iter().for_each(|to| steps.recv(peer, Output, block(to, piece, index)));
         }
     }
+    steps.engine.kept = Some(kept);
     steps.finish().await
 }

@@ -26,6 +26,33 @@ use crate::{
     types::{Plan, Scheme},
 };
 
+/// What the algorithms keep from call to call: buffers, and what they have learned of the network.
+#[derive(Default)]
+struct Kept {
+    pipeline: pipeline::State,
+    /// Each pace is its own, since these calls share a host's link among its ranks in other ways.
+    alltoall: pace::Pace,
+    rooted: pace::Pace,
+}
+
+impl Kept {
+    /// A call that succeeds puts it back.
+    fn take(steps: &mut Steps<'_>) -> Box<Self> {
+        steps.engine.kept.take().and_then(|kept| kept.downcast().ok()).unwrap_or_default()
+    }
+}
+
+/// Makes it seem that earlier calls have found so many `bytes` to be the right pace.
+#[cfg(test)]
+#[allow(dead_code, reason = "only the simulation calls it")]
+pub(crate) fn assume_pace(steps: &mut Steps<'_>, bytes: usize) {
+    let mut kept = Kept::take(steps);
+    for pace in [kept.pipeline.pace(), &mut kept.alltoall, &mut kept.rooted] {
+        (pace.capacity, pace.queue) = (bytes, Some(bytes));
+    }
+    steps.engine.kept = Some(kept);
+}
+
 pub(crate) async fn allreduce(steps: &mut Steps<'_>, reduction: &Reduction<'_>) -> Flow {
     let bytes = steps.output.len();
     let plan = steps.follow(select::allreduce(steps.topology, bytes, reduction), bytes);

@@ -68,30 +68,25 @@ impl Pace {
 }
 
 /// Keeps the pieces that a call swaps with one peer after another to a [`Pace`].
-pub(super) struct Turns {
-    pace: Pace,
+pub(super) struct Turns<'a> {
+    pub pace: &'a mut Pace,
     /// The ticket of the oldest piece on its way.
     oldest: usize,
 }
 
-impl Turns {
-    pub fn new(steps: &Steps<'_>) -> Self {
-        Self { pace: Pace::default(), oldest: steps.ticket + 1 }
+impl<'a> Turns<'a> {
+    pub fn new(steps: &Steps<'_>, pace: &'a mut Pace, least: usize, usual: usize) -> Self {
+        pace.open(least, usual, Duration::ZERO);
+        Self { pace, oldest: steps.ticket + 1 }
     }
 
     /// Waits until another `piece` may be on its way. The transfers that are queued next are its own.
-    pub async fn begin(
-        &mut self,
-        steps: &mut Steps<'_>,
-        peer: usize,
-        (piece, usual): (usize, usize),
-    ) -> Flow {
+    pub async fn begin(&mut self, steps: &mut Steps<'_>, peer: usize, piece: usize) -> Flow {
         let topology = steps.topology;
         let is_far = topology.multi_host && topology.positions[peer].0 != topology.home();
         // Until a link has been made, it has no round trip.
-        if self.pace.round_trip.is_zero() {
-            let round_trip = if is_far { steps.round_trip(peer) } else { Duration::ZERO };
-            self.pace.open(usual, usual, round_trip);
+        if is_far && self.pace.round_trip.is_zero() {
+            self.pace.round_trip = steps.round_trip(peer);
         }
         steps.ticket += 1;
         while (steps.ticket + 1 - self.oldest) * piece > self.pace.bytes() {

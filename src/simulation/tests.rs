@@ -155,7 +155,7 @@ fn check(call: Call, topology: &Topology, capacity: usize, offsets: &[usize]) ->
         let (me, tuning) = (steps.topology.all.me, topology.tuning);
         if tuning.block.is_some() {
             let mut random = fastrand::Rng::with_seed((me + offsets[me]) as u64);
-            algorithms::pipeline::assume_pace(steps, any_pace(&mut random));
+            algorithms::assume_pace(steps, any_pace(&mut random));
         }
         assert!(
             make(call, steps, offsets).await,
@@ -376,7 +376,7 @@ fn the_pace_changes_no_bit_of_a_sum() {
             run(&topology, 64 * KIB, async |steps| {
                 let me = steps.topology.all.me;
                 let mut random = fastrand::Rng::with_seed(100 * seed + me as u64);
-                algorithms::pipeline::assume_pace(steps, any_pace(&mut random));
+                algorithms::assume_pace(steps, any_pace(&mut random));
                 let mut sums = Vec::from_iter((0..250_000).map(|index| element(me, index) as f32));
                 let reduction = sum(Scalar::F32).compressed(compression);
                 algorithms::allreduce(&mut steps.over(None, cast_slice_mut(&mut sums)), &reduction)

@@ -16,7 +16,7 @@ mod window;
 pub(crate) use layout::Shape;
 
 use super::{
-    Buffer, Flow, Kernel, Plan, Reduction, Spans, Steps, pace::Pace, shapes::block, source,
+    Buffer, Flow, Kept, Kernel, Plan, Reduction, Spans, Steps, pace::Pace, shapes::block, source,
 };
 use crate::types::{Format, Scalar, Scheme, mix};
 use layout::{GENERATIONS, Layout, Piece, Store};
@@ -32,11 +32,18 @@ const TOGETHER: usize = 4;
 
 /// What is kept from call to call, so that a warm one allocates nothing.
 #[derive(Default)]
-struct Kept {
+pub(super) struct State {
     window: Window,
     schedule: Vec<Step>,
     /// For each block that this rank keeps, what [`Layout::pack`] gives.
     starts: Vec<usize>,
+}
+
+#[cfg(test)]
+impl State {
+    pub fn pace(&mut self) -> &mut Pace {
+        &mut self.window.pace
+    }
 }
 
 struct Pipeline<'a, 'b> {
@@ -73,15 +80,6 @@ struct Block<'a> {
     kept: Option<(usize, &'a [usize])>,
 }
 
-/// Makes it seem that earlier calls have found so many `bytes` to be the right pace.
-#[cfg(test)]
-#[allow(dead_code, reason = "only the simulation calls it")]
-pub(crate) fn assume_pace(steps: &mut Steps<'_>, bytes: usize) {
-    let mut kept = Box::<Kept>::default();
-    (kept.window.pace.capacity, kept.window.pace.queue) = (bytes, Some(bytes));
-    steps.engine.kept = Some(kept);
-}
-
 /// An allreduce, a reduce-scatter or a reduce, by the `shape`. With no `reduction`, an allgather.
 pub(crate) async fn run(
     steps: &mut Steps<'_>,
@@ -89,9 +87,8 @@ pub(crate) async fn run(
     shape: Shape<'_>,
     reduction: Option<&Reduction<'_>>,
 ) -> Flow {
-    let mut kept: Box<Kept> =
-        steps.engine.kept.take().and_then(|kept| kept.downcast().ok()).unwrap_or_default();
-    let Kept { window, schedule, starts } = &mut *kept;
+    let mut kept = Kept::take(steps);
+    let State { window, schedule, starts } = &mut kept.pipeline;
     let (topology, hosts) = (steps.topology, steps.topology.hosts.len());
     let (me, home) = (topology.all.me, topology.home());
     schedule::fill(schedule, plan, hosts);

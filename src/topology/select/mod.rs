@@ -7,6 +7,8 @@ mod network;
 #[cfg(test)]
 mod tests;
 
+pub(crate) use network::turns_pace;
+
 use super::Topology;
 use crate::{
     reduce::Reduction,
@@ -251,14 +253,9 @@ pub(crate) fn alltoall_pace(topology: &Topology, longest: usize) -> Option<(usiz
 }
 
 /// If the part of a gather or a scatter that `rank` has, of so many `bytes`, waits for its turn: the
-/// bytes in a piece, and how many the root lets be on their way.
+/// bytes in a piece.
 #[inline]
-pub(crate) fn turns(
-    topology: &Topology,
-    root: usize,
-    rank: usize,
-    bytes: usize,
-) -> Option<(usize, usize)> {
+pub(crate) fn turns(topology: &Topology, root: usize, rank: usize, bytes: usize) -> Option<usize> {
     let host = |rank: usize| topology.positions[rank].0;
     if !topology.multi_host || host(rank) == host(root) {
         return None;

@@ -198,11 +198,14 @@ pub(super) fn alltoall_pace(topology: &Topology, longest: usize) -> Option<(usiz
     (longest * topology.all.size() > pace).then(|| (piece, pace.max(2 * piece)))
 }
 
-/// The piece and the pace of a part of so many `bytes`, if as many from each of `ranks` would overflow
-/// a port. One rank alone is paced by TCP.
-pub(super) fn turns(topology: &Topology, ranks: usize, bytes: usize) -> Option<(usize, usize)> {
-    let (piece, pace) =
-        topology.tuning.block.map_or((PIECE, PACE), |it| (it, it.saturating_mul(3)));
-    let piece = piece.min(bytes).max(1);
-    (ranks > 1 && bytes.saturating_mul(ranks) > pace).then_some((piece, pace.max(piece)))
+/// How many bytes the root of a long gather or scatter lets be on their way.
+pub(crate) fn turns_pace(topology: &Topology) -> usize {
+    topology.tuning.block.map_or(PACE, |it| it.saturating_mul(3).max(1))
+}
+
+/// The piece of a part of so many `bytes`, if as many from each of `ranks` would overflow a port. One
+/// rank alone is paced by TCP.
+pub(super) fn turns(topology: &Topology, ranks: usize, bytes: usize) -> Option<usize> {
+    let piece = topology.tuning.block.unwrap_or(PIECE).min(bytes).max(1);
+    (ranks > 1 && bytes.saturating_mul(ranks) > turns_pace(topology)).then_some(piece)
 }
