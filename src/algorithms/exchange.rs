@@ -3,9 +3,7 @@
 
 use super::{
     Buffer::*,
-    Flow, Kept, Plan, Scheme, Spans, Steps,
-    pace::Turns,
-    select,
+    Flow, Kept, Plan, Scheme, Spans, Steps, select,
     shapes::{block, blocks},
     short,
 };
@@ -104,7 +102,7 @@ impl Star<'_> {
     async fn call_turns(&self, steps: &mut Steps<'_>) -> Flow {
         let (topology, mut kept) = (steps.topology, Kept::take(steps));
         let pace = select::turns_pace(topology);
-        let mut turns = Turns::new(steps, &mut kept.rooted, pace, pace);
+        kept.rooted.open(pace, pace);
         for peer in 0..topology.all.size() {
             let part = self.spans.of(peer);
             let Some(piece) = select::turns(topology, self.root, peer, part.len()) else {
@@ -112,12 +110,13 @@ impl Star<'_> {
             };
             steps.reserve(1)?;
             for index in 0..blocks(part.len(), piece) {
-                turns.begin(steps, peer, piece).await?;
+                let data = block(&part, piece, index);
+                kept.rooted.begin(steps, peer, data.len(), data.len()).await?;
                 if self.gathers {
                     steps.send(peer, Scratch, 0..1);
-                    steps.recv(peer, Output, block(&part, piece, index));
+                    steps.recv(peer, Output, data);
                 } else {
-                    steps.send(peer, Input, block(&part, piece, index));
+                    steps.send(peer, Input, data);
                     steps.recv(peer, Scratch, 0..1);
                 }
             }
@@ -189,7 +188,7 @@ async fn in_turns(
     let in_order = || topology.hosts.iter().flatten().copied();
     let place = in_order().take_while(|&rank| rank != me).count();
     let mut kept = Kept::take(steps);
-    let mut turns = Turns::new(steps, &mut kept.alltoall, usual.div_ceil(SHRINKS), usual);
+    kept.alltoall.open(usual.div_ceil(SHRINKS), usual);
     // In each round, the places of a pair add up to the round's number.
     for peer in in_order().cycle().skip(size - place).take(size) {
         let (from, to) = (outgoing(peer), incoming(peer));
@@ -199,16 +198,26 @@ async fn in_turns(
             }
             continue;
         }
-        let Some(longer) = from.iter().chain(&to).map(Range::len).max() else { continue };
-        // On a slow link the pieces shrink with the pace, so that two are still on their way.
-        let pace = turns.pace.bytes();
-        let piece = if pace < usual { longest.min(pace.div_ceil(2)) } else { longest };
-        for index in 0..blocks(longer, piece) {
-            turns.begin(steps, peer, piece).await?;
-            from.iter().for_each(|from| steps.send(peer, Input, block(from, piece, index)));
-            to.iter().for_each(|to| steps.recv(peer, Output, block(to, piece, index)));
+        let mut rests = [from, to];
+        while rests != [None, None] {
+            // On a slow link the pieces shrink with the pace, so that two are still on their way.
+            let pace = kept.alltoall.pace.bytes();
+            let piece = if pace < usual { longest.min(pace.div_ceil(2)) } else { longest };
+            let [from, to] = rests.each_mut().map(|rest| take_front(rest, piece));
+            let [sent, awaited] = [&from, &to].map(|it| it.as_ref().map_or(0, Range::len));
+            kept.alltoall.begin(steps, peer, sent.max(awaited), awaited).await?;
+            from.into_iter().for_each(|from| steps.send(peer, Input, from));
+            to.into_iter().for_each(|to| steps.recv(peer, Output, to));
         }
     }
     steps.engine.kept = Some(kept);
     steps.finish().await
+}
+
+/// Takes up to so many `bytes` off the front of `rest`, which is none once it has all been taken.
+fn take_front(rest: &mut Option<Range<usize>>, bytes: usize) -> Option<Range<usize>> {
+    let all = rest.take()?;
+    let front = block(&all, bytes, 0);
+    *rest = Some(front.end..all.end).filter(|rest| !rest.is_empty());
+    Some(front)
 }

@@ -31,8 +31,8 @@ use crate::{
 struct Kept {
     pipeline: pipeline::State,
     /// Each pace is its own, since these calls share a host's link among its ranks in other ways.
-    alltoall: pace::Pace,
-    rooted: pace::Pace,
+    alltoall: pace::Turns,
+    rooted: pace::Turns,
 }
 
 impl Kept {
@@ -47,10 +47,16 @@ impl Kept {
 #[allow(dead_code, reason = "only the simulation calls it")]
 pub(crate) fn assume_pace(steps: &mut Steps<'_>, bytes: usize) {
     let mut kept = Kept::take(steps);
-    for pace in [kept.pipeline.pace(), &mut kept.alltoall, &mut kept.rooted] {
+    for pace in [kept.pipeline.pace(), &mut kept.alltoall.pace, &mut kept.rooted.pace] {
         (pace.capacity, pace.queue) = (bytes, Some(bytes));
     }
     steps.engine.kept = Some(kept);
+}
+
+#[cfg(test)]
+#[allow(dead_code, reason = "only the simulation calls it")]
+pub(crate) fn has_learned_alltoall_pace(steps: &mut Steps<'_>) -> bool {
+    Kept::take(steps).alltoall.pace.queue.is_some()
 }
 
 pub(crate) async fn allreduce(steps: &mut Steps<'_>, reduction: &Reduction<'_>) -> Flow {

@@ -1,7 +1,10 @@
 //! How many bytes may be on their way to or from a host, so that they overflow no queue.
 
 use super::{Flow, Steps};
-use std::time::{Duration, Instant};
+use std::{
+    collections::VecDeque,
+    time::{Duration, Instant},
+};
 
 /// Two would do for one flow. Several that are each paced at their share of the link take longer.
 const ROUND_TRIPS: u32 = 4;
@@ -9,6 +12,9 @@ const ROUND_TRIPS: u32 = 4;
 /// The longest that bytes should stand in a queue, to cover a peer that is briefly busy. Behind a
 /// longer queue hosts fall out of step, and then their flows meet at ports.
 const QUEUE: Duration = Duration::from_millis(2);
+
+/// The most pieces that [`Turns`] lets be on their way.
+const TURNS: usize = 256;
 
 #[derive(Default)]
 pub(super) struct Pace {
@@ -68,32 +74,54 @@ impl Pace {
 }
 
 /// Keeps the pieces that a call swaps with one peer after another to a [`Pace`].
-pub(super) struct Turns<'a> {
-    pub pace: &'a mut Pace,
-    /// The ticket of the oldest piece on its way.
-    oldest: usize,
+#[derive(Default)]
+pub(super) struct Turns {
+    pub pace: Pace,
+    /// The pieces on their way, oldest first, and their bytes in all.
+    pieces: VecDeque<Turn>,
+    bytes: usize,
 }
 
-impl<'a> Turns<'a> {
-    pub fn new(steps: &Steps<'_>, pace: &'a mut Pace, least: usize, usual: usize) -> Self {
-        pace.open(least, usual, Duration::ZERO);
-        Self { pace, oldest: steps.ticket + 1 }
+struct Turn {
+    ticket: usize,
+    bytes: usize,
+    /// The bytes that have crossed the network once it is done.
+    crossed: usize,
+}
+
+impl Turns {
+    pub fn open(&mut self, least: usize, usual: usize) {
+        self.pace.open(least, usual, Duration::ZERO);
+        self.pieces.clear();
+        self.pieces.reserve(TURNS);
+        self.bytes = 0;
     }
 
-    /// Waits until another `piece` may be on its way. The transfers that are queued next are its own.
-    pub async fn begin(&mut self, steps: &mut Steps<'_>, peer: usize, piece: usize) -> Flow {
+    /// Waits until a piece of so many `bytes` may be on its way. The transfers that are queued next are
+    /// its own. Nothing waits for a send, so only the `awaited` bytes tell of the rate.
+    pub async fn begin(
+        &mut self,
+        steps: &mut Steps<'_>,
+        peer: usize,
+        bytes: usize,
+        awaited: usize,
+    ) -> Flow {
         let topology = steps.topology;
         let is_far = topology.multi_host && topology.positions[peer].0 != topology.home();
         // Until a link has been made, it has no round trip.
         if is_far && self.pace.round_trip.is_zero() {
             self.pace.round_trip = steps.round_trip(peer);
         }
-        steps.ticket += 1;
-        while (steps.ticket + 1 - self.oldest) * piece > self.pace.bytes() {
-            steps.wait(self.oldest).await?;
-            self.pace.arrived(if is_far { piece } else { 0 });
-            self.oldest += 1;
+        self.bytes += bytes;
+        while self.bytes > self.pace.bytes() || self.pieces.len() == TURNS {
+            let Some(oldest) = self.pieces.pop_front() else { break };
+            steps.wait(oldest.ticket).await?;
+            self.pace.arrived(oldest.crossed);
+            self.bytes -= oldest.bytes;
         }
+        steps.ticket += 1;
+        let crossed = if is_far { awaited } else { 0 };
+        self.pieces.push_back(Turn { ticket: steps.ticket, bytes, crossed });
         Ok(())
     }
 }

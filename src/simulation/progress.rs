@@ -85,6 +85,8 @@ pub(crate) struct Engine {
     pub spare: Scratch,
     pub peers: Vec<usize>,
     pub kept: Option<Box<dyn Any + Send + Sync>>,
+    /// While this is zero, no pace learns from the clock.
+    pub round_trip: std::time::Duration,
     pub slots: Option<Slots>,
     pub phase: u64,
     pub counts: Counts,
@@ -105,6 +107,7 @@ impl Engine {
             spare,
             peers,
             kept,
+            round_trip: std::time::Duration::ZERO,
             slots,
             phase: 0,
             counts,
@@ -206,7 +209,7 @@ impl<'a> Steps<'a> {
     }
 
     pub fn round_trip(&self, _peer: usize) -> std::time::Duration {
-        std::time::Duration::ZERO
+        self.engine.round_trip
     }
 
     pub async fn finish(&mut self) -> Flow {

@@ -387,3 +387,43 @@ fn the_pace_changes_no_bit_of_a_sum() {
         }
     }
 }
+
+/// Checks an alltoallv in which `count` gives the u32s that go from one rank to another.
+async fn swap(steps: &mut Steps<'_>, count: impl Fn(usize, usize) -> usize) {
+    let (me, size) = (steps.topology.all.me, steps.topology.all.size());
+    let side = |pair: &dyn Fn(usize) -> (usize, usize)| {
+        let (mut values, mut offsets) = (Vec::new(), vec![0]);
+        for (from, to) in (0..size).map(pair) {
+            values.extend((0..count(from, to)).map(|index| element(from * size + to, index)));
+            offsets.push(4 * values.len());
+        }
+        (values, offsets)
+    };
+    let ((input, outgoing), (expected, incoming)) =
+        (side(&|to| (me, to)), side(&|from| (from, me)));
+    let mut output = vec![0_u32; expected.len()];
+    let steps = &mut steps.over(Some(cast_slice(&input)), cast_slice_mut(&mut output));
+    exchange::alltoallv(steps, Spans::Offsets(&outgoing), Spans::Offsets(&incoming)).await.unwrap();
+    assert!(output == expected);
+}
+
+#[test]
+fn ranks_swap_uneven_parts_rightly_each_at_its_own_pace() {
+    for seed in 0..12 {
+        let random = |salt: usize| fastrand::Rng::with_seed((1000 * seed + salt) as u64);
+        run(&even(3, 1 + seed % 2), [1000, ROOMY][seed / 6], async |steps| {
+            algorithms::assume_pace(steps, any_pace(&mut random(100 + steps.topology.all.me)));
+            let count = |from, to| random(6 * from + to).usize(..150_000).saturating_sub(30_000);
+            swap(steps, count).await;
+        });
+    }
+}
+
+#[test]
+fn only_what_arrives_teaches_a_rank_its_pace() {
+    run(&even(2, 1), ROOMY, async |steps| {
+        steps.engine.round_trip = std::time::Duration::from_nanos(1);
+        swap(steps, |from, to| if from < to { MIB } else { 0 }).await;
+        assert_eq!(algorithms::has_learned_alltoall_pace(steps), steps.topology.all.me == 1);
+    });
+}

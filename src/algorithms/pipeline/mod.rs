@@ -221,10 +221,13 @@ impl<'a, 'b> Pipeline<'a, 'b> {
         }
         // A cell holds a piece from each other rank of the host, or one each way between hosts.
         let operands = if kernel.is_some() && blocks > 0 { topology.host.size() + 1 } else { 0 };
-        let room =
-            |count| operands * sums.format.bytes(count).max(own.bytes(count)).next_multiple_of(64);
-        let cells =
-            room(blocks * layout.block()).min(CELLS).max(room(layout.piece.min(layout.block())));
+        let room = |operands: usize, count| {
+            operands * sums.format.bytes(count).max(own.bytes(count)).next_multiple_of(64)
+        };
+        let cells = room(operands, blocks * layout.block())
+            .min(CELLS)
+            .max(room(operands, layout.piece.min(layout.block())))
+            .max(room(operands.min(2), this.longest().min(layout.block())));
         // The plan's depth is that of one channel.
         let [least, pace] = [(least, parts), (plan.depth, 1)].map(|(depth, parts)| {
             depth.saturating_mul(plan.piece.div_ceil(parts)).saturating_mul(this.led().max(1))
@@ -245,6 +248,11 @@ impl<'a, 'b> Pipeline<'a, 'b> {
         let next = (topology.home() + 1) % topology.hosts.len();
         let channel = (0..layout.channels).find(leads).filter(|_| topology.multi_host);
         channel.map_or(Duration::ZERO, |it| self.steps.round_trip(layout.leader(next, it)))
+    }
+
+    /// The elements in the longest transfer between hosts.
+    fn longest(&self) -> usize {
+        self.shortest.saturating_mul(TOGETHER)
     }
 
     fn gathers(&self) -> bool {
@@ -284,7 +292,7 @@ impl<'a, 'b> Pipeline<'a, 'b> {
     ) -> impl DoubleEndedIterator<Item = Piece> + use<'a, 'c> {
         let (layout, topology) = (self.layout, self.steps.topology);
         let starts = block.kept.map_or(&[][..], |(_, starts)| starts);
-        let longest = TOGETHER * self.shortest;
+        let longest = self.longest();
         let runs = owners(slices, topology.home(), topology.hosts.len());
         runs.into_iter().filter(|run| !run.is_empty()).flat_map(move |run| {
             let own = layout.slice(block.batch, block.channel, run.start).start;
