@@ -185,12 +185,12 @@ impl Monitor {
             self.close(state);
         }
         // Only now may a call fail, since its cause has left by all links.
-        let (mut woken, mut warnings) = (Vec::new(), Vec::new());
+        let (mut woken, mut warnings, mut wakes_all) = (Vec::new(), Vec::new(), false);
         for action in news {
             match action {
                 Action::Departed(None, rank) => {
                     self.departed[rank].store(true, Release);
-                    woken.extend(state.scopes.values().cloned());
+                    wakes_all = true;
                 }
                 Action::Departed(Some(key), rank) => {
                     woken.extend(state.scopes.get(&key).inspect(|it| it.lose(rank)).cloned());
@@ -201,6 +201,9 @@ impl Monitor {
                 Action::Warn(text) => warnings.push(text),
                 _ => {}
             }
+        }
+        if wakes_all {
+            woken = state.scopes.values().cloned().collect();
         }
         drop(guard);
         woken.iter().for_each(|scope| scope.wake());

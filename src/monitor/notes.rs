@@ -3,7 +3,7 @@
 use super::GroupKey;
 use crate::{ErrorKind, runtime::roster::Member, types::signature::Signature};
 use serde::{Deserialize, Serialize};
-use std::{ops::Deref, sync::Arc};
+use std::sync::Arc;
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub(super) enum Message {
@@ -36,6 +36,7 @@ pub(super) struct Standing {
 }
 
 /// A fact that spreads to every rank. A higher version replaces a lower one of the same subject.
+/// It is copied for each neighbour, so the parts that every rank posts are shared.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub(super) struct Note {
     /// Zero if it concerns the process.
@@ -58,7 +59,7 @@ pub(super) enum Body {
     Gone(Departure),
     /// The rank's answer to the survey whose number is the note's version. Answers to an even one go
     /// down a tree, which costs a rank n messages and not n log n, but does not get past a fault.
-    Status(Shared),
+    Status(Arc<Status>),
 }
 
 /// A new link hears the verdicts and then the notes in this order. So a cause arrives before its
@@ -142,7 +143,7 @@ pub(super) enum Departure {
     /// It ended with no goodbye.
     Exited,
     /// It said goodbye. These are the groups that it left last.
-    Left(Vec<(GroupKey, Standing)>),
+    Left(Arc<[(GroupKey, Standing)]>),
 }
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
@@ -155,31 +156,6 @@ pub(super) struct Status {
     pub backlog: Vec<(GroupKey, usize)>,
     /// Neighbours that it has not heard for half the liveness timeout.
     pub quiet: Vec<usize>,
-}
-
-/// A status that is passed on without being copied.
-#[derive(Debug, Clone, Deserialize)]
-#[serde(from = "Status")]
-pub(super) struct Shared(Arc<Status>);
-
-impl From<Status> for Shared {
-    fn from(status: Status) -> Self {
-        Self(Arc::new(status))
-    }
-}
-
-impl Deref for Shared {
-    type Target = Status;
-
-    fn deref(&self) -> &Status {
-        &self.0
-    }
-}
-
-impl Serialize for Shared {
-    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        self.0.serialize(serializer)
-    }
 }
 
 /// A call that has not finished.

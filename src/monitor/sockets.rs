@@ -1,6 +1,6 @@
 //! The monitor's connections. [`overlay`](super::overlay) says why each goes one way.
 
-use super::{Monitor, notes::Message, overlay::DialFailure};
+use super::{Monitor, driver::State, notes::Message, overlay::DialFailure};
 use crate::runtime::{DialError, Incoming, frame};
 use allhands_transports::{Connection, ReadHalf, WriteHalf, tcp};
 use std::{
@@ -49,8 +49,8 @@ impl Drop for Outlet {
 
 impl Peer {
     pub fn queue(&mut self, message: &Message) {
-        if let (Some(outlet), Ok(frame)) = (&mut self.outlet, frame::encode(message)) {
-            outlet.unsent.extend(frame);
+        if let Some(outlet) = &mut self.outlet {
+            let _ = frame::append(&mut outlet.unsent, message);
         }
     }
 
@@ -126,13 +126,25 @@ impl Monitor {
     /// Feeds the machine until the link ends. Returns whether it did so in order, after a heartbeat.
     async fn read(self: &Arc<Self>, peer: usize, reader: ReadHalf, inbound: bool) -> bool {
         let (mut reader, mut has_beaten) = (BufReader::with_capacity(2048, reader), false);
+        let mut messages = Vec::new();
         loop {
-            match frame::read::<Message>(&mut reader).await {
-                Ok(message) => {
-                    has_beaten |= matches!(message, Message::Beat { .. });
-                    self.step(|state| state.machine.receive(peer, message, inbound));
-                }
-                Err(error) => return has_beaten && error.kind() == io::ErrorKind::UnexpectedEof,
+            let outcome = frame::read::<Message>(&mut reader).await.map(|it| messages.push(it));
+            // Those that came together take one step, and so cost one write and one wake-up.
+            if outcome.is_ok() && frame::is_whole(reader.buffer()) {
+                continue;
+            }
+            has_beaten |= messages.iter().any(|it| matches!(it, Message::Beat { .. }));
+            if !messages.is_empty() {
+                let messages = messages.drain(..);
+                self.step(|State { machine, .. }| {
+                    for message in messages {
+                        machine.receive(peer, message, inbound);
+                        machine.poll();
+                    }
+                });
+            }
+            if let Err(error) = outcome {
+                return has_beaten && error.kind() == io::ErrorKind::UnexpectedEof;
             }
         }
     }

@@ -8,10 +8,26 @@ use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 const LIMIT: u32 = 64 << 20;
 
 pub(crate) fn encode(value: &impl Serialize) -> io::Result<Vec<u8>> {
-    let mut frame = postcard::to_extend(value, vec![0; 4]).map_err(io::Error::other)?;
-    let length = u32::try_from(frame.len() - 4).map_err(io::Error::other)?;
-    frame[..4].copy_from_slice(&length.to_le_bytes());
-    Ok(frame)
+    let mut frame = Vec::new();
+    append(&mut frame, value).map(|()| frame)
+}
+
+/// Adds a frame to `frames`, or on an error nothing.
+pub(crate) fn append(frames: &mut Vec<u8>, value: &impl Serialize) -> io::Result<()> {
+    let start = frames.len();
+    frames.extend([0; 4]);
+    let length = postcard::to_io(value, &mut *frames)
+        .map_err(io::Error::other)
+        .and_then(|frames| u32::try_from(frames.len() - start - 4).map_err(io::Error::other))
+        .inspect_err(|_| frames.truncate(start))?;
+    frames[start..][..4].copy_from_slice(&length.to_le_bytes());
+    Ok(())
+}
+
+/// Whether `bytes` hold all of the frame that they start with.
+pub(crate) fn is_whole(bytes: &[u8]) -> bool {
+    let parts = bytes.split_first_chunk();
+    parts.is_some_and(|(length, rest)| u32::from_le_bytes(*length) as usize <= rest.len())
 }
 
 pub(crate) fn decode<T: DeserializeOwned>(body: &[u8]) -> io::Result<T> {
@@ -41,4 +57,19 @@ pub(crate) async fn read<T: DeserializeOwned>(
         return Err(ErrorKind::UnexpectedEof.into());
     }
     decode(&body)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_frame_is_whole_from_its_last_byte_on() {
+        let mut frames = encode(&"one").unwrap();
+        append(&mut frames, &"another").unwrap();
+        assert_eq!(frames, b"\x04\0\0\0\x03one\x08\0\0\0\x07another");
+        for end in 0..=frames.len() {
+            assert_eq!(is_whole(&frames[..end]), end >= 8, "at {end}");
+        }
+    }
 }

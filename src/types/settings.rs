@@ -240,6 +240,9 @@ fn check_spelling(name: &str) -> Result<()> {
     const KNOWN: &str = "ADVERTISE CHECK_LABELS COMPRESSION CONNECT_TIMEOUT ENCRYPT INTERFACE JOB JOIN \
         LIVENESS_TIMEOUT MESH MIN_SIZE PORTS RANK RECORD REPLACES REPRODUCIBLE RESTARTS SECRET \
         SIZE STORE STRAGGLERS STREAMS TIMEOUT TLS_CA TLS_CERT TLS_KEY TRANSPORT";
+    if name.strip_prefix("ALLHANDS_").is_some_and(|it| KNOWN.split(' ').any(|known| known == it)) {
+        return Ok(());
+    }
     let upper = name.to_ascii_uppercase();
     let Some(typed) = upper.strip_prefix("ALLHANDS_") else { return Ok(()) };
     // Kubernetes sets this for a Service named allhands. Its other variables resemble none of ours.
@@ -251,17 +254,17 @@ fn check_spelling(name: &str) -> Result<()> {
         "ENCRYPTED" | "ENCRYPTION" | "TLS" => Some("ENCRYPT"),
         longer => ["TLS_CA", "TLS_CERT", "TLS_KEY"].into_iter().find(|it| longer.starts_with(it)),
     };
-    if let Some(meant) = meant.filter(|&meant| meant != typed) {
+    if let Some(meant) = meant {
         let text = format!("{name} is not a setting: did you mean ALLHANDS_{meant}?");
         return Err(Error::new(ErrorKind::Setting, text));
     }
     let distances = KNOWN.split(' ').map(|known| (strsim::osa_distance(typed, known), known));
     match distances.filter(|&(slips, known)| slips <= known.len() / 5).min() {
-        Some((slips, known)) if slips > 0 || upper != name => {
+        Some((_, known)) => {
             let text = format!("{name} is not a setting: did you mean ALLHANDS_{known}?");
             Err(Error::new(ErrorKind::Setting, text))
         }
-        _ => Ok(()),
+        None => Ok(()),
     }
 }
 
