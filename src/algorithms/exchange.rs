@@ -9,9 +9,6 @@ use super::{
 };
 use std::ops::Range;
 
-/// The most by which a slow link divides an alltoall's pace: from 384 KiB to 64 KiB, as in a pipeline.
-const SHRINKS: usize = 6;
-
 /// `outgoing` and `incoming` give the range, if any, that goes to or comes from each rank.
 #[inline]
 pub(super) async fn exchange(
@@ -101,8 +98,7 @@ impl Star<'_> {
 
     async fn call_turns(&self, steps: &mut Steps<'_>) -> Flow {
         let (topology, mut kept) = (steps.topology, Kept::take(steps));
-        let pace = select::turns_pace(topology);
-        kept.rooted.open(pace, pace);
+        kept.rooted.open(select::Pacing::fixed(select::turns_pace(topology)));
         for peer in 0..topology.all.size() {
             let part = self.spans.of(peer);
             let Some(piece) = select::turns(topology, self.root, peer, part.len()) else {
@@ -178,7 +174,7 @@ async fn swap(
 /// them in the cache, and on a network it keeps senders from meeting at a port.
 async fn in_turns(
     steps: &mut Steps<'_>,
-    (longest, usual): (usize, usize),
+    (longest, pacing): (usize, select::Pacing),
     outgoing: impl Fn(usize) -> Option<Range<usize>>,
     incoming: impl Fn(usize) -> Option<Range<usize>>,
 ) -> Flow {
@@ -188,7 +184,7 @@ async fn in_turns(
     let in_order = || topology.hosts.iter().flatten().copied();
     let place = in_order().take_while(|&rank| rank != me).count();
     let mut kept = Kept::take(steps);
-    kept.alltoall.open(usual.div_ceil(SHRINKS), usual);
+    kept.alltoall.open(pacing);
     // In each round, the places of a pair add up to the round's number.
     for peer in in_order().cycle().skip(size - place).take(size) {
         let (from, to) = (outgoing(peer), incoming(peer));
@@ -202,7 +198,7 @@ async fn in_turns(
         while rests != [None, None] {
             // On a slow link the pieces shrink with the pace, so that two are still on their way.
             let pace = kept.alltoall.pace.bytes();
-            let piece = if pace < usual { longest.min(pace.div_ceil(2)) } else { longest };
+            let piece = if pace < pacing.usual { longest.min(pace.div_ceil(2)) } else { longest };
             let [from, to] = rests.each_mut().map(|rest| take_front(rest, piece));
             let [sent, awaited] = [&from, &to].map(|it| it.as_ref().map_or(0, Range::len));
             kept.alltoall.begin(steps, peer, sent.max(awaited), awaited).await?;

@@ -1,6 +1,6 @@
 //! How many bytes may be on their way to or from a host, so that they overflow no queue.
 
-use super::{Flow, Steps};
+use super::{Flow, Steps, select::Pacing};
 use std::{
     collections::VecDeque,
     time::{Duration, Instant},
@@ -33,7 +33,7 @@ pub(super) struct Pace {
 
 impl Pace {
     /// Begins a call, and keeps what earlier ones have shown of the path.
-    pub fn open(&mut self, least: usize, usual: usize, round_trip: Duration) {
+    pub fn open(&mut self, Pacing { least, usual }: Pacing, round_trip: Duration) {
         (self.least, self.usual, self.round_trip, self.sample) = (least, usual, round_trip, None);
     }
 
@@ -90,8 +90,8 @@ struct Turn {
 }
 
 impl Turns {
-    pub fn open(&mut self, least: usize, usual: usize) {
-        self.pace.open(least, usual, Duration::ZERO);
+    pub fn open(&mut self, pacing: Pacing) {
+        self.pace.open(pacing, Duration::ZERO);
         self.pieces.clear();
         self.pieces.reserve(TURNS);
         self.bytes = 0;
@@ -138,7 +138,7 @@ mod tests {
     impl Path {
         fn new(round_trip: Duration) -> Self {
             let mut pace = Pace::default();
-            pace.open(64 * KIB, 384 * KIB, round_trip);
+            pace.open(Pacing { least: 64 * KIB, usual: 384 * KIB }, round_trip);
             Self(pace, Instant::now())
         }
 

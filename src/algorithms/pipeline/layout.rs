@@ -19,6 +19,13 @@ pub(crate) enum Shape<'a> {
     Root(usize),
 }
 
+impl Piece {
+    /// Its place in the whole buffer.
+    pub fn elements(self) -> Range<usize> {
+        self.own..self.own + self.count
+    }
+}
+
 /// The buffer is cut into batches. A batch has a block for each channel, and a block a slice for each host.
 #[derive(Clone, Copy)]
 pub(super) struct Layout<'a> {
@@ -64,6 +71,12 @@ impl<'a> Layout<'a> {
         };
         let ranks = &self.topology.hosts[host];
         ranks[position % ranks.len()]
+    }
+
+    /// The channels that this rank leads.
+    pub fn led(self) -> impl Iterator<Item = usize> {
+        let (home, me) = (self.topology.home(), self.topology.all.me);
+        (0..self.channels).filter(move |&channel| self.leader(home, channel) == me)
     }
 
     /// The slice of a block that `host` owns.

@@ -16,7 +16,11 @@ mod window;
 pub(crate) use layout::Shape;
 
 use super::{
-    Buffer, Flow, Kept, Kernel, Plan, Reduction, Spans, Steps, pace::Pace, shapes::block, source,
+    Buffer, Flow, Kept, Kernel, Plan, Reduction, Spans, Steps,
+    pace::Pace,
+    select::{self, TOGETHER},
+    shapes::block,
+    source,
 };
 use crate::types::{Format, Scalar, Scheme, mix};
 use layout::{GENERATIONS, Layout, Piece, Store};
@@ -26,9 +30,6 @@ use window::Window;
 
 /// The most scratch that transfers land in, which is enough for 2 GB/s at 2 ms.
 const CELLS: usize = 4 << 20;
-
-/// How many of the shortest transfers between hosts make up the longest, which is still within the cache.
-const TOGETHER: usize = 4;
 
 /// What is kept from call to call, so that a warm one allocates nothing.
 #[derive(Default)]
@@ -97,7 +98,7 @@ pub(crate) async fn run(
     let (batches, channels) = (pipeline.layout.batches, pipeline.layout.channels);
     let (reduces, gathers) = (reduction.is_some(), pipeline.gathers());
     let count = schedule.len() * (usize::from(reduces) + usize::from(gathers));
-    let led = pipeline.led();
+    let led = pipeline.layout.led().count();
     starts.clear();
     starts.resize(led * GENERATIONS * (hosts + 1), 0);
 
@@ -109,7 +110,7 @@ pub(crate) async fn run(
         let layout = pipeline.layout;
         let leads = |channel: &usize| layout.leader(home, *channel) == me;
         if let Some(batch) = next {
-            for (before, channel) in (0..channels).filter(leads).enumerate() {
+            for (before, channel) in layout.led().enumerate() {
                 layout.pack(batch, channel, &mut starts[table(number(batch, before))]);
             }
         }
@@ -180,9 +181,7 @@ impl<'a, 'b> Pipeline<'a, 'b> {
         let piece = if scalar.is_half() { plan.piece / 2 } else { plan.piece };
         let layout = Layout::new(topology, Plan { piece, ..plan }, shape, bytes, scalar.width());
         let seed = (mix(mix(0, steps.engine.phase), me as u64) >> 32) as u32;
-        // A ring's pieces may grow. Where partners change, they and the pace may shrink.
-        let is_ring = plan.scheme == Scheme::Ring;
-        let (parts, least) = if is_ring { (1, plan.depth) } else { (TOGETHER, 2) };
+        let (parts, pacing) = select::pipeline_pace(plan, layout.led().count());
         let [sums, results] =
             [sums, plan.wire.unwrap_or(own)].map(|format| Store { format, scratch: None });
         let partials = plan.wire.unwrap_or(sums.format);
@@ -199,14 +198,14 @@ impl<'a, 'b> Pipeline<'a, 'b> {
             results,
             origin,
             seed,
-            is_ring,
+            is_ring: plan.scheme == Scheme::Ring,
             shortest: layout.piece.div_ceil(parts).next_multiple_of(layout.granule),
             receipt,
             owed,
         };
 
         // A store is the output itself wherever that has the right format and order.
-        let (blocks, mut end) = (this.led() * layout.batches.min(GENERATIONS), 0);
+        let (blocks, mut end) = (layout.led().count() * layout.batches.min(GENERATIONS), 0);
         let is_like_output = sums.format == own && layout.is_contiguous() && layout.granule == 1;
         let sums_apart = kernel.is_some() && !is_like_output;
         let results_apart = this.gathers()
@@ -228,14 +227,10 @@ impl<'a, 'b> Pipeline<'a, 'b> {
             .min(CELLS)
             .max(room(operands, layout.piece.min(layout.block())))
             .max(room(operands.min(2), this.longest().min(layout.block())));
-        // The plan's depth is that of one channel.
-        let [least, pace] = [(least, parts), (plan.depth, 1)].map(|(depth, parts)| {
-            depth.saturating_mul(plan.piece.div_ceil(parts)).saturating_mul(this.led().max(1))
-        });
         let is_chain = this.is_ring && matches!(shape, Shape::Root(_));
-        this.receipt = (is_chain && bytes > pace).then_some(end + cells);
+        this.receipt = (is_chain && bytes > pacing.usual).then_some(end + cells);
         let round_trip = this.round_trip();
-        this.window.pace.open(least, pace, round_trip);
+        this.window.pace.open(pacing, round_trip);
         this.window.open(end..end + cells, this.steps.ticket);
         this.steps.reserve(end + cells + usize::from(is_chain))?;
         Ok(this)
@@ -244,9 +239,8 @@ impl<'a, 'b> Pipeline<'a, 'b> {
     /// To the next host, or zero.
     fn round_trip(&self) -> Duration {
         let (layout, topology) = (&self.layout, self.steps.topology);
-        let leads = |&channel: &usize| layout.leader(topology.home(), channel) == topology.all.me;
         let next = (topology.home() + 1) % topology.hosts.len();
-        let channel = (0..layout.channels).find(leads).filter(|_| topology.multi_host);
+        let channel = layout.led().next().filter(|_| topology.multi_host);
         channel.map_or(Duration::ZERO, |it| self.steps.round_trip(layout.leader(next, it)))
     }
 
@@ -257,14 +251,6 @@ impl<'a, 'b> Pipeline<'a, 'b> {
 
     fn gathers(&self) -> bool {
         self.kernel.is_none() || self.layout.is_contiguous()
-    }
-
-    /// How many channels this rank leads.
-    fn led(&self) -> usize {
-        let (layout, topology) = (&self.layout, self.steps.topology);
-        (0..layout.channels)
-            .filter(|&it| layout.leader(topology.home(), it) == topology.all.me)
-            .count()
     }
 
     /// The pieces in which some slices of a block move within a host.

@@ -74,7 +74,8 @@ impl Pipeline<'_, '_> {
             if let Some(sent) = sent {
                 if encodes {
                     let sums = std::mem::replace(&mut outgoing, Area(Scratch, encoded));
-                    self.convert((sums, self.sums.format), (outgoing.clone(), self.partials), sent);
+                    let encoded = (outgoing.clone(), self.partials);
+                    self.convert((sums, self.sums.format), encoded, sent.elements());
                 }
                 self.steps.send_stamped(ahead, outgoing.0, outgoing.1);
             }
@@ -112,7 +113,8 @@ impl Pipeline<'_, '_> {
             if reads != writes {
                 let unit = Unit { reads, writes, ..Unit::IDLE };
                 self.retire(self.window.blockers(&unit)).await?;
-                self.convert((unit.reads, format), (unit.writes, self.results.format), piece);
+                let results = (unit.writes, self.results.format);
+                self.convert((unit.reads, format), results, piece.elements());
             }
         }
         Ok(())
@@ -156,7 +158,7 @@ impl Pipeline<'_, '_> {
                 let unit = Unit { reads: self.sums.area(block.number(), piece), ..Unit::IDLE };
                 self.retire(self.window.blockers(&unit)).await?;
                 let output = (Area(Output, self.part(piece)), self.own);
-                self.convert((unit.reads, self.sums.format), output, piece);
+                self.convert((unit.reads, self.sums.format), output, piece.elements());
             }
             return Ok(());
         }
@@ -171,7 +173,7 @@ impl Pipeline<'_, '_> {
             let results = self.results.area(number, piece);
             self.begin(Unit { reads: results.clone(), ..Unit::IDLE }).await?;
             let output = (Area(Output, own.clone()), self.own);
-            self.convert((results, self.results.format), output, piece);
+            self.convert((results, self.results.format), output, piece.elements());
             for (_, mate) in topology.host.others() {
                 self.steps.send_stamped(mate, Output, own.clone());
             }
@@ -214,14 +216,14 @@ impl Pipeline<'_, '_> {
                 self.add((landing, self.partials), writes, ranks);
             }
             Task::Load(own) => {
-                let (count, length) = (own.len() / self.layout.width, own.len());
-                let (end, padded) = (writes.1.start + sums.bytes(count), writes.1.end);
+                let (width, length) = (self.layout.width, own.len());
+                let elements = own.start / width..own.end / width;
+                let (end, padded) = (writes.1.start + sums.bytes(elements.len()), writes.1.end);
                 let writes = Area(writes.0, writes.1.start..end);
                 if end < padded {
                     self.steps.engine.scratch.bytes()[end..padded].fill(0);
                 }
-                let piece = Piece { count, ..Piece::default() };
-                self.convert((Area(Input, own), self.own), (writes.clone(), sums), piece);
+                self.convert((Area(Input, own), self.own), (writes.clone(), sums), elements);
                 for landing in landings(&cell, length).take(self.steps.topology.host.size() - 1) {
                     self.add((landing, self.own), writes.clone(), 1);
                 }
@@ -238,10 +240,10 @@ impl Pipeline<'_, '_> {
     }
 
     /// A rank rounds an element at most once in a call, by its place alone, so the pace changes no bit.
-    fn convert(&mut self, from: (Area, Format), to: (Area, Format), piece: Piece) {
-        let seed = self.seed.wrapping_add(piece.own as u32);
-        if let Some(bytes) = borrow(self.steps, from.0, to.0).filter(|_| piece.count > 0) {
-            convert((bytes.0, from.1), (bytes.1, to.1), piece.count, seed);
+    fn convert(&mut self, from: (Area, Format), to: (Area, Format), elements: Range<usize>) {
+        let seed = self.seed.wrapping_add(elements.start as u32);
+        if let Some(bytes) = borrow(self.steps, from.0, to.0).filter(|_| !elements.is_empty()) {
+            convert((bytes.0, from.1), (bytes.1, to.1), elements.len(), seed);
         }
     }
 

@@ -124,7 +124,7 @@ mod tests {
     #[test]
     fn no_more_is_awaited_at_once_than_the_pace_allows() {
         let (mut window, piece) = (Window::default(), Unit { awaited: 1024, ..Unit::IDLE });
-        window.pace.open(4096, 4096, std::time::Duration::ZERO);
+        window.pace.open(crate::topology::select::Pacing::fixed(4096), std::time::Duration::ZERO);
         while window.blockers(&piece) == 0 {
             window.push(piece.clone());
         }

@@ -7,7 +7,7 @@ mod network;
 #[cfg(test)]
 mod tests;
 
-pub(crate) use network::turns_pace;
+pub(crate) use network::{Pacing, TOGETHER, pipeline_pace, turns_pace};
 
 use super::Topology;
 use crate::{
@@ -241,15 +241,14 @@ fn radix(topology: &Topology, size: usize, bytes: usize) -> usize {
     }
 }
 
-/// If a long alltoall takes its peers one by one: the bytes in a piece, and the least that it
-/// awaits at once.
+/// If a long alltoall takes its peers one by one: the bytes in a piece, and its pace.
 #[inline]
-pub(crate) fn alltoall_pace(topology: &Topology, longest: usize) -> Option<(usize, usize)> {
+pub(crate) fn alltoall_pace(topology: &Topology, longest: usize) -> Option<(usize, Pacing)> {
     if topology.multi_host && topology.tuning.block.is_none() {
         return network::alltoall_pace(topology, longest);
     }
     let piece = piece(topology, 1);
-    (longest > piece).then_some((piece, piece))
+    (longest > piece).then(|| (piece, Pacing::shrinking(piece)))
 }
 
 /// If the part of a gather or a scatter that `rank` has, of so many `bytes`, waits for its turn: the

@@ -15,17 +15,40 @@ const STEP: usize = 32 * KIB;
 const MESSAGE: usize = STEP / 8;
 /// What may be on its way to one host from changing partners: less than a switch's port queues.
 const PACE: usize = 384 * KIB;
-/// The same in a ring, where a host that falls behind finds its predecessors' bytes piled up.
+/// What a slow link brings that down to.
+const LEAST_PACE: usize = 64 * KIB;
+/// What may be on its way in a ring, where a host that falls behind finds its predecessors' bytes piled up.
 const RING_PACE: usize = 256 * KIB;
 /// The bounds on one transfer: worth its system calls, and within the cache.
 const LEAST_PIECE: usize = 32 * KIB;
 const PIECE: usize = 128 * KIB;
+/// How many of a pipeline's shortest transfers make up its longest, which is still within the cache.
+pub(crate) const TOGETHER: usize = 4;
 /// The most ranks of a host that share the work of an allreduce.
 const CHANNELS: usize = 8;
 /// The most hosts that one sends to directly. Past that, a rotation takes more stages.
 const FAN: usize = 32;
 /// The shortest buffer that is compressed.
 const COMPRESSED: usize = 64 * KIB;
+
+/// The bytes that a rank awaits at once from other hosts.
+#[derive(Clone, Copy)]
+pub(crate) struct Pacing {
+    /// On a slow link.
+    pub least: usize,
+    /// On a fast and short one.
+    pub usual: usize,
+}
+
+impl Pacing {
+    pub fn fixed(bytes: usize) -> Self {
+        Self { least: bytes, usual: bytes }
+    }
+
+    pub(super) fn shrinking(usual: usize) -> Self {
+        Self { least: usual.div_ceil(PACE / LEAST_PACE), usual }
+    }
+}
 
 fn log(hosts: usize) -> usize {
     hosts.next_power_of_two().ilog2() as usize
@@ -104,6 +127,17 @@ fn pipeline(
     let piece = piece.min(2 * MIB / topology.largest_host);
     let piece = tuning.block.map_or(piece, |block| block.div_ceil(2));
     Plan { scheme, block, fan, depth: (pace / piece).max(2), channels, piece, wire: None }
+}
+
+/// Into how many transfers a pipeline may cut a piece, and the pace of a rank that leads so many
+/// `channels`. A ring's pieces may grow. Where partners change, they may shrink, with two on their way.
+pub(crate) fn pipeline_pace(plan: Plan, channels: usize) -> (usize, Pacing) {
+    let bytes = |depth: usize, piece| depth.saturating_mul(piece).saturating_mul(channels.max(1));
+    let usual = bytes(plan.depth, plan.piece);
+    match plan.scheme {
+        Scheme::Ring => (1, Pacing::fixed(usual)),
+        _ => (TOGETHER, Pacing { least: bytes(2, plan.piece.div_ceil(TOGETHER)), usual }),
+    }
 }
 
 /// The longest slice of which a leader can keep a block in its scratch.
@@ -192,10 +226,10 @@ pub(super) fn relays(topology: &Topology, bytes: usize, times: usize) -> bool {
 }
 
 /// The bytes in a piece of a long alltoall, and its pace.
-pub(super) fn alltoall_pace(topology: &Topology, longest: usize) -> Option<(usize, usize)> {
+pub(super) fn alltoall_pace(topology: &Topology, longest: usize) -> Option<(usize, Pacing)> {
     let pace = PACE / topology.largest_host;
     let piece = (pace / 2).clamp(LEAST_PIECE, PIECE).min(longest.max(1));
-    (longest * topology.all.size() > pace).then(|| (piece, pace.max(2 * piece)))
+    (longest * topology.all.size() > pace).then(|| (piece, Pacing::shrinking(pace.max(2 * piece))))
 }
 
 /// How many bytes the root of a long gather or scatter lets be on their way.
