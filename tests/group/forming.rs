@@ -295,9 +295,15 @@ fn each_of_256_ranks_reads_the_store_at_most_three_times() {
         }
         let (store, began) = (Watched::open(&rank.store(), Duration::ZERO), Instant::now());
         Member::from(rank.builder().blocking().connect(store.clone()).unwrap()).assert_works();
-        // For as long as ranks are missing, rank 0 looks for a rival: after 5 s, then more rarely.
-        let looks = if rank.rank() == 0 { (began.elapsed().as_secs() + 11) / 16 } else { 0 };
-        let reads = store.reads.load(SeqCst) as u64;
+        // For as long as ranks are missing, rank 0 looks for a rival. Its pauses take at least 1 s at
+        // first, and grow by a quarter until they take at least 15 s.
+        let waited = if rank.rank() == 0 { began.elapsed().as_secs_f64() } else { 0.0 };
+        let earliest = (0..).scan(0.0, |time, look| {
+            *time += 1.25f64.powi(look).min(15.0);
+            Some(*time)
+        });
+        let looks = earliest.take_while(|&time| time <= waited).count();
+        let reads = store.reads.load(SeqCst);
         assert!(reads <= 3 + looks && (reads > 0 || rank.rank() == 0), "{reads} reads");
     });
 }

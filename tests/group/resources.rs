@@ -88,15 +88,18 @@ fn in_place_and_into_calls_allocate_nothing_once_warm() {
 
 #[test]
 fn a_1_gib_allreduce_needs_at_most_16_mib_more() {
-    processes(2, &[], |rank| {
-        let mut values = [1u32; 1 << 10].repeat(1 << 18);
-        let before = memory("/proc/self/status", "VmRSS");
-        let mut group = Member::of(&rank);
-        call!(group.allreduce(&mut values, Op::Sum)).unwrap();
-        let extra = memory("/proc/self/status", "VmHWM") - before;
-        assert!(extra <= 16 << 20, "{extra} bytes");
-        assert!(values.chunks(1 << 10).all(|sums| sums == [2; 1 << 10]));
-    });
+    for transport in [Transport::Tcp, Transport::Auto] {
+        // The ranks wait for each other thousands of times, and on a crowded machine for a core too.
+        Ranks::new(2).deadline(Duration::from_secs(400)).processes(|rank| {
+            let mut values = [1u32; 1 << 10].repeat(1 << 18);
+            let before = memory("/proc/self/status", "VmRSS");
+            let mut group = Member::built(rank.builder().transport(transport), &rank);
+            call!(group.allreduce(&mut values, Op::Sum)).unwrap();
+            let extra = memory("/proc/self/status", "VmHWM") - before;
+            assert!(extra <= 16 << 20, "{extra} bytes over {transport:?}");
+            assert!(values.chunks(1 << 10).all(|sums| sums == [2; 1 << 10]));
+        });
+    }
 }
 
 #[test]
