@@ -5,11 +5,11 @@ use std::fs;
 use allhands::ErrorKind::System;
 use allhands::testing::{Process, Rank, Ranks, block_on};
 use futures_util::FutureExt;
-use rustix::process::{Pid, Resource, Rlimit, getrlimit, prlimit};
+use rustix::process::{Pid, Resource, Rlimit, Signal, getrlimit, prlimit};
 
 use super::*;
 use crate::checkpoints::files;
-use crate::support::memory;
+use crate::support::{memory, signal, stop};
 
 /// Values in 128 MiB, which is more than any spare space that the allocator keeps.
 const HUGE: usize = 32 << 20;
@@ -82,7 +82,10 @@ fn a_step_with_no_memory_to_copy_what_a_reply_is_using_is_applied_once_there_is(
             table.push(0, &buffer, 1.0).await.unwrap();
             let mut unread = vec![0.0; HUGE];
             let mut stuck = Box::pin(reader.pull(1, &mut unread));
+            // A running server could keep ahead of the reader, and the whole reply come in one poll.
+            stop(&process);
             assert!(stuck.as_mut().now_or_never().is_none());
+            signal(&process, Signal::CONT);
             // A server takes requests in turn, so this one's reply comes after that one has begun.
             worker.dense(&named("t"), HUGE).await.unwrap();
             starve(process.id());
