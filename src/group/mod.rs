@@ -228,6 +228,12 @@ impl Group {
         format!("{} {}", self.topology.transport(), self.engine.signature.scheme())
     }
 
+    /// The addresses at which `rank` listens, each as `host:port`.
+    #[doc(hidden)]
+    pub fn addresses(&self, rank: usize) -> &[String] {
+        &self.scope().member(rank).contact.addresses
+    }
+
     fn flush_record(&self) {
         self.recorder.iter().filter_map(|recorder| recorder.flusher()).for_each(|flush| flush());
     }

@@ -7,6 +7,7 @@ pub mod reaper;
 mod recording;
 mod signals;
 mod supervisor;
+mod torchrun;
 mod verdicts;
 
 use crate::{say, setting, store};
@@ -201,17 +202,19 @@ async fn attempt_until_done(options: &Options, venue: &Venue) -> Result<ExitCode
     let mut signals = Signals::catch()?;
     let mut restarts = 0;
     loop {
+        let master_port = torchrun::MasterPort::reserve()?;
         let (mut nodes, layout) = tokio::select! {
-            met = Nodes::meet(options, venue, restarts) => met?,
+            met = Nodes::meet(options, venue, restarts, master_port.number) => met?,
             status = signals.fatal() => return Ok(status.into()),
         };
         if let Some(least) = options.min_ranks.filter(|&least| least > layout.size) {
             bail!("--min-ranks is {least}, but the job has only {} ranks", layout.size);
         }
         let mut environment = venue.environment(options, &layout);
+        environment.extend(torchrun::for_node(options, &layout, &venue.job));
         let folder = layout.record.then(|| recording::prepare(&mut environment)).transpose()?;
-        let supervisor = Supervisor::new(options, environment)?;
-        let ending = supervisor.run(layout.first_rank, &mut nodes, &mut signals).await;
+        let supervisor = Supervisor::new(options, environment, layout.first_rank)?;
+        let ending = supervisor.run(&mut nodes, &mut signals).await;
         let mut reported = Ok(());
         if let Some(folder) = &folder {
             reported = tokio::select! {

@@ -1,6 +1,6 @@
 //! Keeps the launchers of a job's nodes in step, through a group of their own.
 
-use super::{Failure, Options, Venue};
+use super::{Failure, Options, Venue, torchrun};
 use allhands::{Group, Transport};
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
@@ -19,6 +19,9 @@ pub struct Layout {
     pub restarts: u32,
     /// Whether node 0 wants the ranks' calls recorded.
     pub record: bool,
+    /// Where rank 0 of a PyTorch program serves torch's store.
+    pub master_host: String,
+    pub master_port: u16,
 }
 
 /// How one node's ranks are doing, or those of all the other nodes together.
@@ -45,9 +48,21 @@ pub struct Nodes {
 }
 
 impl Nodes {
-    pub async fn meet(options: &Options, venue: &Venue, restarts: u32) -> Result<(Self, Layout)> {
+    pub async fn meet(
+        options: &Options,
+        venue: &Venue,
+        restarts: u32,
+        master_port: u16,
+    ) -> Result<(Self, Layout)> {
         let record = options.stragglers || options.trace.is_some();
-        let mine = Layout { first_rank: 0, size: options.ranks, restarts, record };
+        let mine = Layout {
+            first_rank: 0,
+            size: options.ranks,
+            restarts,
+            record,
+            master_host: "127.0.0.1".to_owned(),
+            master_port,
+        };
         let elastic = options.min_ranks.is_some();
         if options.nodes == 1 {
             return Ok((Self { group: None, elastic }, mine));
@@ -66,12 +81,15 @@ impl Nodes {
             .await
             .context(CONTEXT)?;
         let all: Vec<Layout> = group.allgather_values(&mine).await.context(CONTEXT)?;
+        let master_host = torchrun::master_host(group.addresses(0)).await;
         let layout = Layout {
             first_rank: all[..options.node()].iter().map(|node| node.size).sum(),
             size: all.iter().map(|node| node.size).sum(),
             // A launcher that was itself started again has lost count.
             restarts: all.iter().map(|node| node.restarts).fold(0, u32::max),
             record: all[0].record,
+            master_host: master_host.unwrap_or(mine.master_host),
+            master_port: all[0].master_port,
         };
         Ok((Self { group: Some(group), elastic }, layout))
     }

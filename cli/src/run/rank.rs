@@ -1,6 +1,6 @@
 //! One rank's process, with whatever it starts in turn.
 
-use super::{Failure, Options, output::Relay, signals};
+use super::{Failure, Options, output::Relay, signals, torchrun};
 use rustix::process::{Pid, Signal, kill_process_group};
 use std::io::{self, IsTerminal};
 use std::os::unix::process::ExitStatusExt;
@@ -32,6 +32,7 @@ impl Process {
         options: &Options,
         environment: &[(&str, OsString)],
         rank: usize,
+        local_rank: usize,
         replacement: usize,
     ) -> io::Result<Self> {
         let prefix = match replacement {
@@ -47,6 +48,7 @@ impl Process {
             .args(&options.command[1..])
             .envs(environment.iter().cloned())
             .env("ALLHANDS_RANK", rank.to_string())
+            .envs(torchrun::for_rank(rank, local_rank))
             .envs((replacement > 0).then_some(("ALLHANDS_JOIN", "1")))
             .stdin(if reads { Stdio::inherit() } else { Stdio::null() })
             .stdout(stdout)

@@ -33,6 +33,8 @@ enum Fate {
 pub struct Supervisor<'a> {
     options: &'a Options,
     environment: Vec<(&'static str, OsString)>,
+    /// The lowest rank on this node.
+    first_rank: usize,
     reaper: Reaper,
     running: Vec<Identity>,
     exits: JoinSet<(Process, io::Result<ExitStatus>)>,
@@ -54,10 +56,15 @@ pub struct Supervisor<'a> {
 }
 
 impl<'a> Supervisor<'a> {
-    pub fn new(options: &'a Options, environment: Vec<(&'static str, OsString)>) -> Result<Self> {
+    pub fn new(
+        options: &'a Options,
+        environment: Vec<(&'static str, OsString)>,
+        first_rank: usize,
+    ) -> Result<Self> {
         Ok(Self {
             options,
             environment,
+            first_rank,
             reaper: Reaper::start().context("cannot start the process that guards the ranks")?,
             running: Vec::new(),
             exits: JoinSet::new(),
@@ -75,14 +82,9 @@ impl<'a> Supervisor<'a> {
         })
     }
 
-    /// Runs the ranks from `first_rank` on, and returns once no node has any left.
-    pub async fn run(
-        mut self,
-        first_rank: usize,
-        nodes: &mut Nodes,
-        signals: &mut Signals,
-    ) -> Progress {
-        for rank in first_rank..first_rank + self.options.ranks {
+    /// Runs this node's ranks, and returns once no node has any left.
+    pub async fn run(mut self, nodes: &mut Nodes, signals: &mut Signals) -> Progress {
+        for rank in self.first_rank..self.first_rank + self.options.ranks {
             if self.mine.failure.is_none() {
                 self.start(rank, 0);
             }
@@ -155,7 +157,8 @@ impl<'a> Supervisor<'a> {
     }
 
     fn start(&mut self, rank: usize, replacement: usize) {
-        match Process::start(self.options, &self.environment, rank, replacement) {
+        let local_rank = rank - self.first_rank;
+        match Process::start(self.options, &self.environment, rank, local_rank, replacement) {
             Ok(process) => {
                 self.reaper.watch(process.identity.group);
                 self.running.push(process.identity);

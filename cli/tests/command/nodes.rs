@@ -94,3 +94,15 @@ fn a_lone_store_serves_those_who_know_its_secret_until_it_is_stopped() {
     store.signal(Signal::TERM);
     store.expect(0);
 }
+
+#[test]
+fn all_nodes_get_torchruns_variables_and_one_master() {
+    let script = "echo $RANK $LOCAL_RANK $WORLD_SIZE $LOCAL_WORLD_SIZE $GROUP_RANK; \
+                  echo $MASTER_ADDR:$MASTER_PORT > master$R";
+    let scratch = Scratch::new();
+    let [first, second] = two_nodes(&scratch, "--store meet", script).map(|node| node.expect(0));
+    assert_eq!(first.sorted_lines(), ["[0] 0 0 3 1 0"]);
+    assert_eq!(second.sorted_lines(), ["[1] 1 0 3 2 1", "[2] 2 1 3 2 1"]);
+    assert!(scratch.line("master0").starts_with("127.0.0.1:"));
+    assert_eq!(scratch.line("master0"), scratch.line("master2"));
+}

@@ -183,3 +183,20 @@ fn mistakes_are_refused_with_their_cause() {
         expect(status, &mut Scratch::new().allhands(&format!("run {args}"))).assert_says(cause);
     }
 }
+
+#[test]
+fn ranks_get_torchruns_variables_in_place_of_inherited_ones() {
+    let outer = [("RANK", "7"), ("MASTER_ADDR", "outer"), ("TORCHELASTIC_USE_AGENT_STORE", "True")];
+    let script = "bench > /dev/null && echo $RANK $LOCAL_RANK $WORLD_SIZE $LOCAL_WORLD_SIZE \
+                  $GROUP_RANK $MASTER_ADDR $TORCHELASTIC_USE_AGENT_STORE";
+    let output = expect(0, Scratch::new().run("-n 2 --no-prefix", script).envs(outer));
+    assert_eq!(output.sorted_lines(), ["0 0 2 2 0 127.0.0.1 False", "1 1 2 2 0 127.0.0.1 False"]);
+}
+
+#[test]
+fn a_rank_can_listen_on_the_master_port_and_a_launcher_inside_it_is_told_apart() {
+    let inner = "RANK=$1 WORLD_SIZE=2 ALLHANDS_STORE= bench";
+    let script = format!("rank() {{ {inner}; }}; rank 0 & rank 1 && wait $!");
+    let output = expect(0, &mut Scratch::new().run("-n 1 --no-prefix", &script));
+    assert_eq!(output.json()["ranks"], 2);
+}
