@@ -127,8 +127,9 @@ impl<G> Builder<G> {
         self.set(|it| it.compression = compression)
     }
 
-    /// Makes it a [mismatch](crate::ErrorKind::Mismatch) when ranks give one collective call different
-    /// [labels](Group::label) (`ALLHANDS_CHECK_LABELS`). All ranks must choose the same.
+    /// Whether it is a [mismatch](crate::ErrorKind::Mismatch) when ranks give one collective call
+    /// different [labels](Group::label) (`ALLHANDS_CHECK_LABELS`). It is on by default, and all ranks
+    /// must choose the same.
     pub fn check_labels(self, on: bool) -> Self {
         self.set(|it| it.check_labels = on)
     }

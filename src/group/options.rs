@@ -21,9 +21,12 @@ impl Group {
     /// Names the next call in errors, straggler reports and traces:
     /// `group.label("gradients").allreduce(..)`.
     ///
-    /// A report uses the labels that rank 0 gave. It tells 256 names apart, and puts any more
-    /// under `(other labels)`. With [`Builder::check_labels`](crate::Builder::check_labels), ranks that
-    /// give one call different labels get [`Mismatch`](crate::ErrorKind::Mismatch).
+    /// All ranks must give a collective call the same label, or none. Otherwise they get
+    /// [`Mismatch`](crate::ErrorKind::Mismatch), which catches like calls that ranks make in different
+    /// orders. [`Builder::check_labels`](crate::Builder::check_labels) turns that off. The labels of
+    /// messages are never compared.
+    ///
+    /// A straggler report tells 256 labels apart, and puts any more under `(other labels)`.
     pub fn label(&mut self, label: &'static str) -> &mut Self {
         self.next.label = Some(Label::Static(label));
         self

@@ -99,6 +99,14 @@ fn mismatch(parties: &[(Signature, Vec<usize>)]) -> Verdict {
         .map(|(call, party)| format!("{} called {}", ranks(party), describe(call)))
         .collect();
     let reason = if tie { "made different calls" } else { "made another call than the rest" };
-    let hint = if alike { "; do all ranks have the same build and settings?" } else { "" };
+    let by_label = parties.get(1).is_some_and(|it| it.0.differs_only_in_label(parties[0].0));
+    let hint = if alike {
+        "; do all ranks have the same build and settings?"
+    } else if by_label {
+        "; only the labels differ, so either ranks made their calls in different orders, or they \
+         label one call differently, which takes ALLHANDS_CHECK_LABELS=0"
+    } else {
+        ""
+    };
     Verdict::new(ErrorKind::Mismatch, culprits, format!("{reason}: {}{hint}", sides.join("; ")))
 }

@@ -141,7 +141,7 @@ impl Default for Settings {
             tls: TlsFiles::default(),
             reproducible: false,
             compression: Compression::None,
-            check_labels: false,
+            check_labels: true,
             stragglers: false,
             record: None,
             min_size: 1,
@@ -189,7 +189,8 @@ impl Settings {
             },
             reproducible: switch(variable, "ALLHANDS_REPRODUCIBLE")?,
             compression: parsed(variable, "ALLHANDS_COMPRESSION", compression)?.unwrap_or_default(),
-            check_labels: switch(variable, "ALLHANDS_CHECK_LABELS")?,
+            check_labels: parsed(variable, "ALLHANDS_CHECK_LABELS", on_or_off)?
+                .unwrap_or(usual.check_labels),
             stragglers: switch(variable, "ALLHANDS_STRAGGLERS")?,
             record: variable("ALLHANDS_RECORD").map(PathBuf::from),
             min_size: parsed(variable, "ALLHANDS_MIN_SIZE", count)?.unwrap_or(usual.min_size),
@@ -350,6 +351,13 @@ mod tests {
             let text = read(name, value).unwrap_err().to_string();
             assert!(text.contains(name) && text.contains(value), "{text}");
         }
+    }
+
+    #[test]
+    fn labels_are_checked_unless_that_is_turned_off() {
+        assert!(read("ALLHANDS_CHECK_LABELS", "1").unwrap().check_labels);
+        assert!(!read("ALLHANDS_CHECK_LABELS", "0").unwrap().check_labels);
+        assert!(Settings::read(&|_| None).unwrap().check_labels);
     }
 
     #[test]

@@ -144,6 +144,14 @@ impl Signature {
         self.with(LABEL, hash >> 48 | 1).with(HASHES, hash)
     }
 
+    /// Whether the two calls read the same, except that their labels differ or only one has a label.
+    pub fn differs_only_in_label(self, other: Self) -> bool {
+        // `with` flips bits, so giving a field its own value clears it.
+        let unlabelled =
+            |call: Self| call.with(LABEL, call.get(LABEL)).with(HASHES, call.get(HASHES));
+        self.get(LABEL) != other.get(LABEL) && unlabelled(self) == unlabelled(other)
+    }
+
     /// Names the algorithm of the call's first phase, and its blocks.
     #[inline]
     pub fn plan(self, plan: Plan) -> Self {

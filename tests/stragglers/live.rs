@@ -67,7 +67,9 @@ fn unlabelled_calls_go_by_operation_and_only_synchronising_calls_count() {
 
 #[test]
 fn ranks_that_label_differently_go_through_many_batches_with_the_right_results() {
-    let report = report_after(3, |group| {
+    let reports = Ranks::new(3).threads(|rank| {
+        let builder = rank.builder().stragglers(true).check_labels(false);
+        let group = &mut builder.blocking().connect(rank.store()).unwrap();
         for step in 0..9000_u64 {
             match group.rank() {
                 0 => group.label(["even", "odd"][step as usize % 2]),
@@ -76,8 +78,11 @@ fn ranks_that_label_differently_go_through_many_batches_with_the_right_results()
             };
             assert_eq!(group.allreduce_one(step, Sum).unwrap(), 3 * step);
         }
+        group.stragglers().unwrap()
     });
-    assert_eq!(counts(&report), [("even", 4499), ("odd", 4499)]);
+    for report in reports {
+        assert_eq!(counts(&report), [("even", 4499), ("odd", 4499)]);
+    }
 }
 
 #[test]

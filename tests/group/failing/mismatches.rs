@@ -182,17 +182,27 @@ fn a_later_phase_that_differs_is_refused_too() {
 }
 
 #[test]
-fn calls_that_cross_differ_by_their_labels_if_those_are_checked() {
-    for checked in [true, false] {
+fn calls_that_cross_differ_by_their_labels_with_no_setting() {
+    // A labelled call may cross one with another label, or one with none.
+    for odd_label in [Some("rows"), None] {
         Ranks::new(3).threads(move |rank| {
-            let mut group = Member::built(rank.builder().check_labels(checked), &rank);
+            let mut group = Member::of(&rank);
             meet(&rank, "formed");
-            let label = if rank.rank() == ODD { "bytes" } else { "requests" };
-            let result = call!(group.label(label).allreduce_one(1_u64, Op::Sum));
-            match checked {
-                true => assert_says(&assert_verdict(result, Mismatch, &[ODD]), &["a label"]),
-                false => assert_eq!(result.unwrap(), 3),
+            if let Some(label) = if rank.rank() == ODD { odd_label } else { Some("loss") } {
+                ask!(group.label(label).rank());
             }
+            let result = call!(group.allreduce_one(1_u64, Op::Sum));
+            let error = assert_verdict(result, Mismatch, &[ODD]);
+            assert_says(&error, &["only the labels differ", "ALLHANDS_CHECK_LABELS=0"]);
         });
     }
+}
+
+#[test]
+fn ranks_may_label_differently_once_the_check_is_turned_off() {
+    Ranks::new(3).threads(|rank| {
+        let mut group = Member::built(rank.builder().check_labels(false), &rank);
+        let label = format!("rank {}", rank.rank());
+        assert_eq!(call!(group.label_owned(label).allreduce_one(1_u64, Op::Sum)).unwrap(), 3);
+    });
 }

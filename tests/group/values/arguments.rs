@@ -73,7 +73,7 @@ fn a_value_that_would_arrive_as_another_is_refused() {
 #[test]
 fn a_limit_and_a_label_go_with_a_call_that_is_refused_or_never_polled() {
     Ranks::new(2).threads(|rank| {
-        let mut group = drive(rank.builder().check_labels(true).connect(rank.store())).unwrap();
+        let mut group = drive(rank.builder().connect(rank.store())).unwrap();
         for refused in [true, false] {
             if rank.rank() == 0 {
                 let (group, mut data) = (group.within(Duration::from_millis(1)).label("lost"), [1]);
