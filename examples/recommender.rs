@@ -54,7 +54,7 @@ fn train(
     shards: Range<usize>,
     before: impl Fn(u64) -> Result<()>,
 ) -> Result<Vec<f32>> {
-    let declared = Declaration::new("embeddings", adam(0)).uniform(0.1, 1).finite_only();
+    let declared = Declaration::new("embeddings", adam(0)).uniform(0.1, 1);
     let mut embeddings = worker.sparse(&declared, WIDTH)?;
     let mut bias = worker.dense(&Declaration::new("bias", adam(0)), 1)?;
     let mut offset = [0.0];

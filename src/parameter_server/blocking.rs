@@ -66,6 +66,16 @@ impl Worker {
         wait(self.0.sparse(table, width)).map(SparseTable)
     }
 
+    /// Blocks on [`Worker::open_dense`](super::Worker::open_dense), and has its errors.
+    pub fn open_dense(&self, name: &str) -> Result<DenseTable> {
+        wait(self.0.open_dense(name)).map(DenseTable)
+    }
+
+    /// Blocks on [`Worker::open_sparse`](super::Worker::open_sparse), and has its errors.
+    pub fn open_sparse(&self, name: &str) -> Result<SparseTable> {
+        wait(self.0.open_sparse(name)).map(SparseTable)
+    }
+
     /// Blocks on [`Worker::checkpoint`](super::Worker::checkpoint), and has its errors.
     pub fn checkpoint(&self, name: &str) -> Result<Checkpoint> {
         wait(self.0.checkpoint(name))

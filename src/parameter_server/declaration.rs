@@ -5,12 +5,15 @@ use std::ops::Range;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
 
 use super::invalid;
 use super::placement::mix;
 use super::rule::Update;
-use crate::Result;
+use super::storage::all_finite;
 use crate::round::Quorum;
+use crate::types::error::listed;
+use crate::{Error, ErrorKind, Result};
 
 const MAX_NAME: usize = 256;
 const MAX_WIDTH: usize = 1 << 16;
@@ -47,7 +50,8 @@ pub enum Combine {
     Sum,
 }
 
-/// A table as a worker asks for it. It is synchronous and starts at zero, unless told otherwise.
+/// A table as a worker asks for it. It is synchronous, starts at zero and takes only finite
+/// values, unless told otherwise.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Declaration {
@@ -65,7 +69,7 @@ impl Declaration {
     pub fn new(name: &str, update: Update) -> Self {
         let (combine, initial) = (update.usual_combine(), Initial::Constant(0.0));
         let (name, mode) = (name.to_owned(), Mode::default());
-        Self { name, update, combine, mode, initial, expiry: None, finite_only: false }
+        Self { name, update, combine, mode, initial, expiry: None, finite_only: true }
     }
 
     /// Sets when pushes are applied.
@@ -96,9 +100,23 @@ impl Declaration {
         Self { expiry: Some(steps), ..self }
     }
 
-    /// Refuses a push, or a setting of rows, that holds an infinity or a NaN.
+    /// Refuses a push, first values, a setting of rows or a checkpoint that holds an infinity or a
+    /// NaN. This is the default.
     pub fn finite_only(self) -> Self {
         Self { finite_only: true, ..self }
+    }
+
+    /// Takes infinities and NaNs like any other values.
+    pub fn allow_non_finite(self) -> Self {
+        Self { finite_only: false, ..self }
+    }
+
+    /// A dense table that starts as `values`.
+    pub(super) fn spec_from(&self, values: &[f32]) -> Spec {
+        let values_sha256 =
+            Some(hex::encode(Sha256::digest(bytemuck::cast_slice::<_, u8>(values))));
+        let spec = self.spec(Shape::Dense { length: values.len() });
+        Spec { initial: Initial::Given, values_sha256, ..spec }
     }
 
     pub(super) fn spec(&self, shape: Shape) -> Spec {
@@ -112,7 +130,8 @@ impl Declaration {
             },
         };
         let Self { name, update, combine, initial, expiry, finite_only, .. } = self.clone();
-        Spec { name, shape, initial, update, combine, pace, expiry, finite_only }
+        let (finite_only, values_sha256) = (Some(finite_only), None);
+        Spec { name, shape, initial, update, combine, pace, expiry, finite_only, values_sha256 }
     }
 }
 
@@ -128,8 +147,12 @@ pub(super) struct Spec {
     pub pace: Pace,
     #[serde(default)]
     pub expiry: Option<u64>,
+    /// `None` if a checkpoint has left it open. The table's next declaration then decides.
     #[serde(default)]
-    pub finite_only: bool,
+    pub finite_only: Option<bool>,
+    /// The hash of [`Initial::Given`] values. Checkpoints of formats 1 and 2 do not have it.
+    #[serde(default)]
+    pub values_sha256: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -156,7 +179,7 @@ pub(super) enum Initial {
         bound: f32,
         seed: u64,
     },
-    /// The worker whose declaration won sends the values.
+    /// The worker that declared the table first sends the values.
     Given,
 }
 
@@ -198,6 +221,49 @@ impl Spec {
             return Ok(());
         }
         Err(invalid(format!("it was first declared as {}, and now as {later}", self.shape)))
+    }
+
+    /// Refuses a later declaration that differs from this, the first. It may give either the first
+    /// settings of the rule, or those that are `in_force`.
+    pub fn check_same(&self, later: &Self, in_force: &Update) -> Result<()> {
+        fn difference<T: PartialEq + fmt::Debug>(what: &str, was: T, is: T) -> Option<String> {
+            (was != is).then(|| format!("{what} ({was:?}, and now {is:?})"))
+        }
+        self.check_shape(later.shape)?;
+        let update = if later.update == self.update { &self.update } else { in_force };
+        let finite_only = self.finite_only.zip(later.finite_only);
+        let hashes = self.values_sha256.as_ref().zip(later.values_sha256.as_ref());
+        let differences = [
+            difference("its rule", update, &later.update),
+            difference("`combine`", self.combine, later.combine),
+            difference("its mode", self.pace, later.pace),
+            difference("its first values", self.initial, later.initial),
+            hashes.filter(|(was, is)| was != is).map(|_| "the values of `dense_from`".to_owned()),
+            difference("`expire_after`", self.expiry, later.expiry),
+            finite_only.and_then(|(was, is)| difference("`finite_only`", was, is)),
+        ];
+        if differences.iter().all(Option::is_none) {
+            return Ok(());
+        }
+        let text = format!(
+            "it differs from the table's first declaration in {}: declare it alike, or take it as \
+             it is with `open_dense` or `open_sparse`",
+            listed(differences.into_iter().flatten())
+        );
+        Err(Error::new(ErrorKind::Mismatch, text))
+    }
+
+    /// Refuses `values` if one is not finite and must be. `place` names the one at an index.
+    pub fn check_finite(&self, values: &[f32], place: impl FnOnce(usize) -> String) -> Result<()> {
+        if self.finite_only == Some(false) || all_finite(values) {
+            return Ok(());
+        }
+        let at = values.iter().take_while(|value| value.is_finite()).count();
+        Err(invalid(format!(
+            "{} is {}, and without `allow_non_finite` the table takes only finite ones",
+            place(at),
+            values[at]
+        )))
     }
 
     /// Whether all slices take the same steps, so that a version names one state of the table.

@@ -8,11 +8,12 @@ use super::checkpoint::manifest::{self, SavedSlice, SavedTable};
 use super::checkpoint::tensors;
 use super::clock::AwakeClock;
 use super::declaration::Shape;
-use super::server::answer::Pins;
 use super::server::host::{Host, Setup};
+use super::server::saving::Save;
 use super::storage::Storage;
 use super::wire::{self, Preamble, Record, Reply};
 use super::{Declaration, Update};
+use crate::rendezvous::MemoryStore;
 use crate::runtime::frame;
 
 const LIMIT: usize = 1 << 12;
@@ -29,14 +30,15 @@ fn answer_all(mut bytes: &[u8]) -> usize {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_time().build();
     let runtime = runtime.expect("a runtime with no I/O needs only memory");
     let (clock, handle) = (AwakeClock::start(runtime.handle()), runtime.handle().clone());
-    let host = Arc::new(Host::new(setup, Default::default(), clock, handle, Default::default()));
+    let (store, (settings, peers)) = (Arc::new(MemoryStore::new()), Default::default());
+    let host = Arc::new(Host::new(setup, settings, store, clock, handle, peers));
     runtime.block_on(async {
-        let (mut pins, mut answered) = (Pins::new(), 0);
+        let (mut save, mut answered) = (Save::default(), 0);
         for turn in 0..64 {
             let read = wire::read_request(&mut bytes, LIMIT, super::arrays::zeroed);
             let Ok(Ok(mut query)) = read.await else { break };
             query.asked.patience = Duration::ZERO;
-            answered += usize::from(host.answer(turn % 2, &mut query, &mut pins).await.is_ok());
+            answered += usize::from(host.answer(turn % 2, &mut query, &mut save).await.is_ok());
         }
         answered
     })
@@ -205,10 +207,14 @@ mod tests {
             count: 3,
         });
         let tables = vec![table];
-        let valid = manifest::encode(&tables).unwrap();
-        assert_eq!(manifest::decode(&valid).unwrap(), tables);
+        let owner =
+            manifest::Owner { job: "j".into(), stores: ["s".into()].into(), run: "r".into() };
+        let valid = manifest::encode(&owner, &tables).unwrap();
+        let is_same =
+            |it: manifest::Manifest| it.owner.as_ref() == Some(&owner) && it.tables == tables;
+        assert!(is_same(manifest::decode(&valid).unwrap()));
         for bytes in damaged(&valid, 3) {
-            assert!(manifest::decode(&bytes).ok().is_none_or(|read| read == tables));
+            assert!(manifest::decode(&bytes).ok().is_none_or(is_same));
         }
         let inner = serde_json::to_string(&tables).unwrap();
         damaged(inner.as_bytes(), 4).for_each(|bytes| manifest(&bytes));

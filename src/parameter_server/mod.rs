@@ -30,12 +30,12 @@
 //! | [`ErrorKind`] | Meaning |
 //! |---|---|
 //! | `Argument` | The request makes no sense, or is over a limit. |
-//! | `Setting`, `Store`, `Connect` | The servers cannot be found, or disagree with each other or with this worker. |
+//! | `Setting`, `Store`, `Connect` | The servers cannot be found, or disagree with each other or with this worker, or a checkpoint is not this run's. |
 //! | `Timeout` | A server did not reply, or the version did not come. |
 //! | `Exited`, `Frozen` | A server is gone, or a worker that a synchronous step needs. |
 //! | `Restarted` | The job has gone back to a checkpoint. Declare the tables again, and go on from [`Error::resume_from`]. |
 //! | `Evicted` | Another process has taken this worker's place. |
-//! | `Mismatch` | Server groups disagree on a table, or threads that share one made different calls. |
+//! | `Mismatch` | Workers, server groups or a checkpoint disagree on a table, or threads that share one made different calls. |
 //! | `Aborted` | The table's [`Rule`] panicked. |
 //! | `System` | A server or this worker has no memory for it, or a checkpoint cannot be written. |
 //! | `Corrupt` | A checkpoint is damaged. |

@@ -3,6 +3,7 @@
 //! Its first byte is its [`Purpose`]. A message is a frame with its [`Preamble`], and then its ids and its values as raw arrays, which
 //! go straight from and to the buffers that hold them.
 
+use std::collections::BTreeSet;
 use std::io::{self, IoSlice};
 use std::time::Duration;
 
@@ -89,9 +90,9 @@ pub(super) enum Query {
     Join(Epoch),
     /// Asks what the worker's predecessors have left unfinished.
     Inherit,
-    /// Asks a table's home which declaration came first.
+    /// Declares a table on its home, which answers with the first declaration.
     Claim(Spec),
-    /// The same, for a reader.
+    /// Asks for that declaration without making one. A worker waits for it, and a reader does not.
     Find(String),
     /// Makes a slice, with any values given, unless it exists. A reader only waits for it.
     Create(Spec),
@@ -101,6 +102,11 @@ pub(super) enum Query {
         action: Action,
     },
     Complete,
+    /// Has server 0 claim a checkpoint's name for an attempt, and keep it for this connection.
+    BeginSave {
+        name: String,
+        attempt: u64,
+    },
     /// Takes a snapshot of every slice, at any version given, and keeps it for this connection.
     Pin(Vec<Standing>),
     /// Writes the snapshots.
@@ -108,16 +114,14 @@ pub(super) enum Query {
         name: String,
         attempt: u64,
     },
+    /// Makes the attempt the checkpoint, and ends the claim.
     Commit {
-        name: String,
-        attempt: u64,
         tables: Vec<SavedTable>,
+        /// Those of every server's `Written`.
+        stores: BTreeSet<String>,
     },
-    /// Removes the files of one attempt, or of all, unless they are the checkpoint.
-    Sweep {
-        name: String,
-        only: Option<u64>,
-    },
+    /// Removes the attempt's files, and ends the claim.
+    AbandonSave,
     Peer {
         from: Introduction,
         message: PeerMessage,
@@ -287,8 +291,6 @@ pub(super) enum Reply {
         version: u64,
         /// The worker's push for the synchronous step from `version`.
         held: Option<PushId>,
-        /// The one in force.
-        update: Update,
     },
     Version {
         version: u64,
@@ -301,7 +303,11 @@ pub(super) enum Reply {
     Receipt(Receipt),
     /// Only the tables whose slices move in lockstep.
     Pinned(Vec<Standing>),
-    Written(Vec<SavedTable>),
+    Written {
+        tables: Vec<SavedTable>,
+        /// The location of the store, as this server names it.
+        store: String,
+    },
     Done,
 }
 

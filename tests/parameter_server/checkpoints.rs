@@ -4,18 +4,18 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::thread;
 
-use allhands::ErrorKind::{Argument, Corrupt, Setting, System, Timeout};
+use allhands::ErrorKind::{Argument, Corrupt, Mismatch, Setting, System, Timeout};
 use safetensors::{Dtype, SafeTensors};
 
 use super::*;
 
 const IDS: [u64; 4] = [1, 2, 1 << 40, u64::MAX];
 
-fn saving(folder: &Path, servers: usize) -> Job {
+pub fn saving(folder: &Path, servers: usize) -> Job {
     Job::with(servers, 1, |server| server.checkpoints(folder)).unwrap()
 }
 
-fn restore(folder: &Path, name: &str, servers: usize) -> allhands::Result<Job> {
+pub fn restore(folder: &Path, name: &str, servers: usize) -> allhands::Result<Job> {
     Job::with(servers, 1, |server| server.checkpoints(folder).restore(name))
 }
 
@@ -79,11 +79,11 @@ fn the_sample_of_format_1_still_restores() {
 #[test]
 fn dense_slices_and_their_state_are_cut_afresh() {
     let folder = tempfile::tempdir().unwrap();
-    let declared = Declaration::new("t", Update::adagrad(1.0));
+    let declared = Declaration::new("t", Update::adagrad(1.0)).uniform(1.0, 3);
     let ramp = |scale| (1..=LONG).map(|n| scale * n as f32).collect::<Vec<_>>();
     let job = saving(folder.path(), 2);
     let worker = job.worker(0);
-    let mut table = worker.dense(&declared.clone().uniform(1.0, 3), LONG).unwrap();
+    let mut table = worker.dense(&declared, LONG).unwrap();
     let expected: Vec<_> = values(&table, 0).iter().map(|value| value - 1.8).collect();
     table.push(0, &ramp(3.0), 1.0).unwrap();
     worker.checkpoint("a").unwrap();
@@ -132,8 +132,8 @@ fn a_changed_short_or_missing_file_is_refused_by_name() {
         fails(restore(folder.path(), "a", 1), kind, name);
         fs::write(&path, whole).unwrap();
     }
-    fs::write(folder.path().join("a/manifest.json"), r#"{"format": 3}"#).unwrap();
-    fails(restore(folder.path(), "a", 1), Corrupt, "it has format 3");
+    fs::write(folder.path().join("a/manifest.json"), r#"{"format": 4}"#).unwrap();
+    fails(restore(folder.path(), "a", 1), Corrupt, "it has format 4");
 }
 
 #[test]
@@ -286,4 +286,92 @@ fn changes_of_settings_the_count_of_steps_and_the_ages_of_rows_are_restored() {
 fn the_sample_of_format_2_still_restores() {
     let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/parameter_server/sample");
     check_expiring(&restore(&folder, "format-2", 3).unwrap());
+}
+
+/// Copies a sample to where it can be replaced.
+fn copy_of_sample(name: &str) -> tempfile::TempDir {
+    let samples = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/parameter_server/sample");
+    let copy = tempfile::tempdir().unwrap();
+    for file in files(&samples.join(name)) {
+        let target = copy.path().join(file.strip_prefix(&samples).unwrap());
+        fs::create_dir_all(target.parent().unwrap()).unwrap();
+        fs::copy(file, target).unwrap();
+    }
+    copy
+}
+
+#[test]
+fn training_goes_on_from_formats_1_and_2_and_saves_under_the_same_name() {
+    let samples = [("format-1", check_sample as fn(&Job), 2), ("format-2", check_expiring, 5)];
+    for (name, train, version) in samples {
+        for start in [ServerBuilder::restore, ServerBuilder::restore_if_saved] {
+            let folder = copy_of_sample(name);
+            let old_files = files(folder.path());
+            let fresh = saving(folder.path(), 1);
+            fails(fresh.worker(0).checkpoint(name), Setting, "neither saved nor restored");
+
+            let job = Job::with(2, 1, |it| start(it.checkpoints(folder.path()), name)).unwrap();
+            train(&job);
+            let worker = job.worker(0);
+            let mut table = worker.open_sparse("rows").unwrap();
+            fails(table.set_rows(0, &[1], &vec![f32::NAN; table.width()]), Argument, "finite");
+            worker.checkpoint(name).unwrap();
+            assert!(old_files.iter().all(|it| it.ends_with("manifest.json") || !it.exists()));
+
+            let next = Job::with(1, 1, |it| start(it.checkpoints(folder.path()), name)).unwrap();
+            let restored = next.worker(0).open_sparse("rows").unwrap();
+            assert_eq!(restored.declared_at(), version);
+            assert_eq!(rows(&restored, 0, &IDS), rows(&table, 0, &IDS));
+        }
+    }
+}
+
+#[test]
+fn the_next_declaration_decides_whether_a_table_of_format_1_takes_only_finite_values() {
+    let folder = copy_of_sample("format-1");
+    let job = restore(folder.path(), "format-1", 2).unwrap();
+    let (worker, strict) = (job.worker(0), Declaration::new("weights", Update::adagrad(0.5)));
+    let mut table = worker.dense_from(&strict.clone().allow_non_finite(), &[0.0; 3]).unwrap();
+    table.push(1, &[f32::NAN; 3], 1.0).unwrap();
+    fails(worker.dense_from(&strict, &[0.0; 3]), Mismatch, "finite_only");
+}
+
+/// A table with all that format 3 has added to a declaration.
+fn declare_mask(worker: &Worker, last: f32) -> allhands::Result<DenseTable> {
+    let declared = Declaration::new("mask", Update::add()).allow_non_finite();
+    worker.dense_from(&declared, &[f32::NEG_INFINITY, last])
+}
+
+/// Never replace the sample. The job "sample" saved it after one push of `[1.0, 1.0]`.
+#[test]
+fn the_sample_of_format_3_still_restores_and_knows_its_job_and_its_declaration() {
+    let folder = copy_of_sample("format-3");
+    let resume = |job| {
+        Job::with(2, 1, |it| it.job(job).checkpoints(folder.path()).restore_if_saved("format-3"))
+    };
+    fails(resume("another"), Setting, "saved by job \"sample\"");
+    let job = resume("sample").unwrap();
+    let worker = job.open(worker(0).job("sample"));
+    fails(declare_mask(&worker, 5.0), Mismatch, "dense_from");
+    assert_eq!(values(&declare_mask(&worker, 2.0).unwrap(), 1), [f32::NEG_INFINITY, 3.0]);
+    worker.checkpoint("format-3").unwrap();
+}
+
+#[test]
+fn values_that_have_overflowed_do_not_replace_a_good_checkpoint() {
+    for is_dense in [true, false] {
+        let folder = tempfile::tempdir().unwrap();
+        let job = saving(folder.path(), 2);
+        let (worker, declared) = (job.worker(0), adder(Mode::Synchronous));
+        let add_most = |step| match is_dense {
+            true => worker.dense(&declared, 1)?.push(step, &[f32::MAX], 1.0),
+            false => worker.sparse(&declared, 1)?.push_rows(step, &[7], &[f32::MAX], 1.0),
+        };
+        add_most(0).unwrap();
+        worker.checkpoint("a").unwrap();
+        let good = files(folder.path());
+        add_most(1).unwrap();
+        fails(worker.checkpoint("a"), Argument, "\"t\" holds an infinity");
+        assert_eq!(files(folder.path()), good);
+    }
 }

@@ -190,8 +190,7 @@ fn groups_go_on_from_one_checkpoint_and_from_no_two() {
         };
         let job = Job { servers: [(0, "a"), (1, second)].map(start).into(), store };
         let workers = [0, 1].map(|group| member(&job, group, 0));
-        let mut tables =
-            workers.each_ref().map(|it| it.dense(&adder(Mode::Synchronous), 1).unwrap());
+        let mut tables = workers.each_ref().map(|it| it.open_dense("t").unwrap());
         tables.iter_mut().for_each(|table| drop(table.push(0, &[1.0], 1.0).unwrap()));
         if second == "a" {
             workers.iter().for_each(|worker| worker.complete().unwrap());

@@ -1,10 +1,12 @@
 //! The parameter server, through its public API, on loopback.
 
 mod checkpoints;
+mod declarations;
 mod failures;
 mod groups;
 mod modes;
 mod optimisers;
+mod ownership;
 mod processes;
 mod proxy;
 mod refusals;

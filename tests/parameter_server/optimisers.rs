@@ -1,12 +1,10 @@
 //! The built-in rules beside PyTorch, and settings that change.
 
-use std::sync::{Arc, Mutex};
 use std::thread;
 
 use allhands::ErrorKind::Argument;
 use allhands::parameter_server::{Rule, Step};
 use serde::de::DeserializeOwned;
-use tracing::{Event, Level, Metadata, Subscriber, span};
 
 use super::*;
 
@@ -181,51 +179,4 @@ fn changes_that_race_with_steps_take_effect_on_all_servers_alike() {
         });
         assert_eq!(values(&changer, 60), [total; LONG], "{mode:?}");
     }
-}
-
-/// Keeps the fields of each warning.
-struct Warnings(Arc<Mutex<Vec<String>>>);
-
-impl Subscriber for Warnings {
-    fn enabled(&self, metadata: &Metadata<'_>) -> bool {
-        *metadata.level() == Level::WARN
-    }
-
-    fn event(&self, event: &Event<'_>) {
-        let mut text = String::new();
-        event.record(&mut |_: &tracing::field::Field, value: &dyn Debug| {
-            text += &format!("{value:?} ")
-        });
-        self.0.lock().unwrap().push(text);
-    }
-
-    fn new_span(&self, _: &span::Attributes<'_>) -> span::Id {
-        span::Id::from_u64(1)
-    }
-
-    fn record(&self, _: &span::Id, _: &span::Record<'_>) {}
-    fn record_follows_from(&self, _: &span::Id, _: &span::Id) {}
-    fn enter(&self, _: &span::Id) {}
-    fn exit(&self, _: &span::Id) {}
-}
-
-#[test]
-fn a_declaration_that_differs_from_the_settings_in_force_is_logged() {
-    // In a process of its own, it gets no other test's warnings.
-    allhands::testing::Ranks::new(1).processes(|rank| {
-        let warnings = Arc::<Mutex<Vec<String>>>::default();
-        tracing::subscriber::set_global_default(Warnings(warnings.clone())).unwrap();
-        let job = Job::with(1, 1, |server| server.checkpoints(rank.folder())).unwrap();
-        let (worker, at_rate) = (job.worker(0), |rate| Declaration::new("t", Update::sgd(rate)));
-        worker.dense(&at_rate(0.001), 1).unwrap().change_update(0, Update::sgd(1.0)).unwrap();
-        worker.checkpoint("a").unwrap();
-
-        let job = Job::with(1, 1, |server| server.checkpoints(rank.folder()).restore("a")).unwrap();
-        let worker = job.worker(0);
-        worker.dense(&at_rate(1.0), 1).unwrap();
-        assert!(warnings.lock().unwrap().is_empty());
-        worker.dense(&at_rate(0.001), 1).unwrap();
-        let [warning] = &warnings.lock().unwrap().clone()[..] else { panic!("{warnings:?}") };
-        assert!(["\"t\"", "[1.0]", "[0.001]"].iter().all(|it| warning.contains(it)), "{warning}");
-    });
 }

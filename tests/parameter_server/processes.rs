@@ -133,7 +133,8 @@ fn a_kill_at_any_moment_of_a_checkpoint_leaves_a_whole_one() {
         (worker.dense(&adder(Mode::Synchronous), LONG).unwrap(), sparse)
     };
     let save_for_ever = |rank: Rank| {
-        let job = Job::with(2, 1, |server| server.checkpoints(rank.folder())).unwrap();
+        let job =
+            Job::with(2, 1, |it| it.checkpoints(rank.folder()).overwrite_checkpoints()).unwrap();
         let worker = job.worker(0);
         let (mut dense, mut sparse) = declare(&worker);
         for step in 0.. {

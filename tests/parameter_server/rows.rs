@@ -150,20 +150,30 @@ fn a_row_expires_when_no_push_has_touched_it_for_so_many_steps() {
 }
 
 #[test]
-fn a_table_for_finite_values_refuses_others_on_all_servers() {
+fn values_that_are_not_finite_are_refused_on_all_servers_unless_they_are_allowed() {
     let job = Job::start(3, 1);
     let worker = job.worker(0);
-    let mut dense = worker.dense(&adder(Mode::Synchronous).finite_only(), LONG).unwrap();
-    let mut sparse =
-        worker.sparse(&Declaration::new("rows", Update::add()).finite_only(), 2).unwrap();
+    let mut dense = worker.dense(&adder(Mode::Synchronous), LONG).unwrap();
+    let mut sparse = worker.sparse(&Declaration::new("rows", Update::add()), 2).unwrap();
     let ids = Vec::from_iter(100..120);
-    for bad in [f32::NAN, f32::NEG_INFINITY] {
+    for bad in [f32::NAN, -f32::NAN, f32::INFINITY, f32::NEG_INFINITY] {
         let mut gradient = [9.0; LONG];
         gradient[LONG - 1] = bad;
         fails(dense.push(0, &gradient, 1.0), Argument, format!("value {} is {bad}", LONG - 1));
         fails(sparse.push_rows(0, &ids, &gradient[LONG - 40..], 1.0), Argument, "row 119");
         fails(sparse.set_rows(0, &ids, &gradient[LONG - 40..]), Argument, "row 119");
+        fails(
+            worker.dense_from(&Declaration::new("given", Update::add()), &[bad]),
+            Argument,
+            "value 0",
+        );
     }
     dense.push(0, &[1.0; LONG], 1.0).unwrap();
     assert_eq!((values(&dense, 1), listed(&sparse, 0)), (vec![1.0; LONG], vec![]));
+    sparse.push_rows(0, &[1, 2], &[f32::MAX, f32::MIN, 1e-45, -0.0], 1.0).unwrap();
+
+    let mut lax =
+        worker.dense(&Declaration::new("lax", Update::add()).allow_non_finite(), 1).unwrap();
+    lax.push(0, &[f32::INFINITY], 1.0).unwrap();
+    assert_eq!(values(&lax, 1), [f32::INFINITY]);
 }

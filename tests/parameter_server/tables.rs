@@ -8,37 +8,6 @@ use allhands::parameter_server::{Combine, Rule};
 use super::*;
 
 #[test]
-fn the_first_declaration_wins_and_another_shape_is_refused() {
-    let job = Job::start(3, 2);
-    let (a, b) = (job.worker(0), job.worker(1));
-    let ramp: Vec<f32> = (0..LONG).map(|index| index as f32).collect();
-    a.dense_from(&adder(ASYNCHRONOUS), &ramp).unwrap();
-    let mut later = b.dense_from(&Declaration::new("t", Update::sgd(9.0)), &[7.0; LONG]).unwrap();
-    assert_eq!(values(&later, 0), ramp);
-    later.push(0, &ramp, 1.0).unwrap();
-    assert_eq!(values(&later, 1)[LONG - 1], 2.0 * ramp[LONG - 1]);
-
-    fails(b.dense(&adder(ASYNCHRONOUS), 5), Argument, "24581 values, and now as dense with 5");
-    fails(b.sparse(&adder(ASYNCHRONOUS), LONG), Argument, "now as sparse");
-}
-
-#[test]
-fn racing_declarations_never_mix_their_values() {
-    let job = Job::start(3, 4);
-    let declare = |id: usize| {
-        let worker = job.worker(id);
-        let table = |n: usize| Declaration::new(&format!("table {n}"), Update::add());
-        let tables = (0..20).map(|n| worker.dense_from(&table(n), &[id as f32; LONG]).unwrap());
-        tables.map(|table| values(&table, 0)).collect::<Vec<_>>()
-    };
-    let seen = thread::scope(|scope| {
-        [0, 1, 2, 3].map(|id| scope.spawn(move || declare(id))).map(|it| it.join().unwrap())
-    });
-    assert!(seen.iter().all(|tables| *tables == seen[0]));
-    assert!(seen[0].iter().all(|table| table.iter().all(|value| *value == table[0])));
-}
-
-#[test]
 fn a_senseless_declaration_is_refused_and_leaves_the_name_free() {
     let job = Job::start(2, 1);
     let (worker, with) = (job.worker(0), |update| Declaration::new("t", update));

@@ -1,6 +1,6 @@
 //! The manifest: the one file whose replacement makes a checkpoint visible.
 
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashSet};
 
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
@@ -9,7 +9,27 @@ use sha2::{Digest, Sha256};
 use crate::parameter_server::declaration::{Shape, Spec};
 use crate::parameter_server::rule::{MAX_STATE_PER_VALUE, Schedule};
 
-const FORMAT: u64 = 2;
+const FORMAT: u64 = 3;
+
+/// The hash of a whole manifest, which tells one save from any other.
+pub(in crate::parameter_server) type Fingerprint = [u8; 32];
+
+pub(in crate::parameter_server) struct Manifest {
+    /// Formats 1 and 2 have none.
+    pub owner: Option<Owner>,
+    pub tables: Vec<SavedTable>,
+    pub fingerprint: Fingerprint,
+}
+
+/// Who saved a checkpoint.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(in crate::parameter_server) struct Owner {
+    pub job: String,
+    /// The location of the job's store, in each of the spellings that its servers used.
+    pub stores: BTreeSet<String>,
+    /// The same in all checkpoints of one run.
+    pub run: String,
+}
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(in crate::parameter_server) struct SavedTable {
@@ -39,19 +59,35 @@ pub(in crate::parameter_server) struct SavedSlice {
 #[derive(Serialize, Deserialize)]
 struct Envelope<'a> {
     format: u64,
-    /// Of the text of `tables`, exactly as the file has it.
     sha256: String,
+    #[serde(borrow, default)]
+    owner: Option<&'a RawValue>,
     #[serde(borrow)]
     tables: &'a RawValue,
 }
 
-pub(in crate::parameter_server) fn encode(tables: &[SavedTable]) -> serde_json::Result<Vec<u8>> {
-    let tables = RawValue::from_string(serde_json::to_string_pretty(tables)?)?;
-    let sha256 = hex::encode(Sha256::digest(tables.get()));
-    serde_json::to_vec_pretty(&Envelope { format: FORMAT, sha256, tables: &tables })
+/// Covers the texts exactly as the file has them.
+fn checksum(owner: Option<&RawValue>, tables: &RawValue) -> String {
+    let hash = Sha256::new_with_prefix(owner.map_or("", RawValue::get));
+    hex::encode(hash.chain_update(tables.get()).finalize())
 }
 
-pub(in crate::parameter_server) fn decode(bytes: &[u8]) -> Result<Vec<SavedTable>, String> {
+pub(super) fn fingerprint(bytes: &[u8]) -> Fingerprint {
+    Sha256::digest(bytes).into()
+}
+
+pub(in crate::parameter_server) fn encode(
+    owner: &Owner,
+    tables: &[SavedTable],
+) -> serde_json::Result<Vec<u8>> {
+    let owner = RawValue::from_string(serde_json::to_string(owner)?)?;
+    let tables = RawValue::from_string(serde_json::to_string_pretty(tables)?)?;
+    let (owner, tables) = (Some(&*owner), &*tables);
+    let sha256 = checksum(owner, tables);
+    serde_json::to_vec_pretty(&Envelope { format: FORMAT, sha256, owner, tables })
+}
+
+pub(in crate::parameter_server) fn decode(bytes: &[u8]) -> Result<Manifest, String> {
     // A later format may differ in everything else.
     #[derive(Deserialize)]
     struct Format {
@@ -63,10 +99,22 @@ pub(in crate::parameter_server) fn decode(bytes: &[u8]) -> Result<Vec<SavedTable
     }
     let envelope: Envelope = serde_json::from_slice(bytes)
         .map_err(|error| format!("it has format {format}, and is not whole: {error}"))?;
-    if hex::encode(Sha256::digest(envelope.tables.get())) != envelope.sha256 {
+    if checksum(envelope.owner, envelope.tables) != envelope.sha256 {
         return Err("it does not match its checksum".into());
     }
-    decode_tables(envelope.tables.get().as_bytes())
+    if envelope.owner.is_some() != (format >= 3) {
+        return Err(format!("it does not have the fields of format {format}"));
+    }
+    let owner = envelope.owner.map(|owner| serde_json::from_str(owner.get())).transpose();
+    let owner = owner.map_err(|error| error.to_string())?;
+    let mut tables = decode_tables(envelope.tables.get().as_bytes())?;
+    if format < 3 {
+        // In these formats `false` is the default, and so does not show that anybody chose it.
+        for SavedTable { spec, .. } in &mut tables {
+            spec.finite_only.take_if(|finite_only| !*finite_only);
+        }
+    }
+    Ok(Manifest { owner, tables, fingerprint: fingerprint(bytes) })
 }
 
 pub(in crate::parameter_server) fn decode_tables(bytes: &[u8]) -> Result<Vec<SavedTable>, String> {

@@ -3,15 +3,20 @@
 //! Each attempt writes its files into a new folder. Only when all are synced is the manifest
 //! replaced, by one rename, and only then is the checkpoint that it replaced removed.
 
+mod access;
+mod claim;
 pub(super) mod manifest;
+mod ownership;
 pub(super) mod tensors;
 
 use std::fmt::Display;
 use std::fs::{self, File};
-use std::io::{self, Write};
+use std::io;
 use std::path::{Path, PathBuf};
 
-use self::manifest::{SavedSlice, SavedTable};
+pub(super) use self::claim::Claim;
+use self::manifest::{Manifest, SavedSlice, SavedTable};
+pub(super) use self::ownership::Ownership;
 use super::storage::{Snapshot, Storage};
 use super::{invalid, placement};
 use crate::{Error, ErrorKind, Result};
@@ -19,7 +24,11 @@ use crate::{Error, ErrorKind, Result};
 const MANIFEST: &str = "manifest.json";
 
 /// The folder of one named checkpoint.
-pub(super) struct Folder(PathBuf);
+#[derive(Clone)]
+pub(super) struct Folder {
+    name: String,
+    path: PathBuf,
+}
 
 fn is_plain_name(name: &str) -> bool {
     let plain = |byte: u8| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte);
@@ -37,11 +46,6 @@ pub(super) fn check_name(name: &str) -> Result<()> {
 
 fn attempt_name(attempt: u64) -> String {
     format!("data-{attempt:016x}")
-}
-
-fn is_attempt(name: &str) -> bool {
-    let number = name.strip_prefix("data-").and_then(|hex| u64::from_str_radix(hex, 16).ok());
-    number.is_some_and(|number| attempt_name(number) == name)
 }
 
 fn unwritable(path: &Path) -> impl Fn(io::Error) -> Error {
@@ -72,7 +76,16 @@ impl Folder {
         }
         let unset = "the server has no checkpoint folder: set one with `checkpoints`";
         let root = root.ok_or_else(|| Error::new(ErrorKind::Setting, unset))?;
-        Ok(Self(std::path::absolute(root)?.join(name)))
+        Ok(Self { name: name.to_owned(), path: std::path::absolute(root)?.join(name) })
+    }
+
+    /// This folder, and all others beside it that may hold a checkpoint.
+    fn siblings(&self) -> impl Iterator<Item = Self> {
+        let entries = self.path.parent().and_then(|root| fs::read_dir(root).ok());
+        entries.into_iter().flatten().flatten().filter_map(|entry| {
+            let name = entry.file_name().into_string().ok().filter(|name| is_plain_name(name))?;
+            Some(Self { name, path: entry.path() })
+        })
     }
 
     /// Writes and syncs one server's slices. Each table comes, and is returned, with one slice.
@@ -82,14 +95,23 @@ impl Folder {
         server: usize,
         tables: Vec<(SavedTable, Snapshot)>,
     ) -> Result<Vec<SavedTable>> {
-        let folder = self.0.join(attempt_name(attempt));
-        fs::create_dir_all(&folder).map_err(unwritable(&folder))?;
+        let folder = self.path.join(attempt_name(attempt));
+        for path in [&self.path, &folder] {
+            access::create_folder(path).map_err(unwritable(path))?;
+        }
         let mut saved = Vec::new();
         for (index, (mut table, snapshot)) in tables.into_iter().enumerate() {
+            // Finite pushes can still overflow, and the checkpoint may be the last good model.
+            if table.spec.finite_only == Some(true) && !snapshot.is_finite() {
+                return Err(invalid(format!(
+                    "table {:?} holds an infinity or a NaN, and takes only finite values",
+                    table.spec.name
+                )));
+            }
             let name = format!("{}/{server}-{index}.safetensors", attempt_name(attempt));
-            let path = self.0.join(&name);
+            let path = self.path.join(&name);
             let write = || -> io::Result<_> {
-                let file = File::create(&path)?;
+                let file = access::create_file(&path)?;
                 let sha256 = tensors::write(&file, &table, &snapshot)?;
                 file.sync_all()?;
                 Ok((sha256, file.metadata()?.len()))
@@ -102,86 +124,36 @@ impl Folder {
         Ok(saved)
     }
 
-    /// Makes an attempt the checkpoint. It must not overlap another commit or a sweep.
-    pub fn commit(&self, attempt: u64, tables: &[SavedTable]) -> Result<()> {
-        manifest::check(tables).map_err(invalid)?;
-        for slice in tables.iter().flat_map(|table| &table.slices) {
-            let path = self.0.join(&slice.file);
-            if !fs::metadata(&path).is_ok_and(|file| file.len() == slice.bytes) {
-                return Err(Error::new(
-                    ErrorKind::System,
-                    format!(
-                        "{} is missing: all servers must share the checkpoint folder, and one \
-                         worker at a time may save under a name",
-                        path.display()
-                    ),
-                ));
-            }
-        }
-        let (kept, path) = (attempt_name(attempt), self.0.join(MANIFEST));
-        let draft = self.0.join(&kept).join("manifest.draft");
-        let write = || -> io::Result<()> {
-            let mut file = File::create(&draft)?;
-            file.write_all(&manifest::encode(tables)?)?;
-            file.sync_all()
-        };
-        write().map_err(unwritable(&draft))?;
-        self.0.ancestors().take(2).try_for_each(sync_folder)?;
-        fs::rename(&draft, &path).map_err(unwritable(&path))?;
-        sync_folder(&self.0)?;
-        self.remove_attempts(|name| name != kept);
-        Ok(())
+    fn manifest_path(&self) -> PathBuf {
+        self.path.join(MANIFEST)
     }
 
-    /// Removes one attempt, or all, but never what the manifest names. It must not overlap a commit.
-    pub fn sweep(&self, only: Option<u64>) -> Result<()> {
-        let tables = match fs::read(self.0.join(MANIFEST)).map(|bytes| manifest::decode(&bytes)) {
-            Ok(Ok(tables)) => tables,
-            Err(error) if error.kind() == io::ErrorKind::NotFound => Vec::new(),
-            // There is no telling which files it needs.
-            _ => return Ok(()),
-        };
-        if only.is_none() && !tables.is_empty() {
-            // A commit may have stopped before its rename was durable.
-            sync_folder(&self.0)?;
-        }
-        let files = tables.iter().flat_map(|table| &table.slices).map(|it| Path::new(&it.file));
-        self.remove_attempts(|name| {
-            only.is_none_or(|only| name == attempt_name(only))
-                && !files.clone().any(|file| file.starts_with(name))
-        });
-        Ok(())
-    }
-
-    fn remove_attempts(&self, unwanted: impl Fn(&str) -> bool) {
-        for entry in fs::read_dir(&self.0).into_iter().flatten().flatten() {
-            if entry.file_name().to_str().is_some_and(|name| is_attempt(name) && unwanted(name))
-                && let Err(error) = fs::remove_dir_all(entry.path())
-            {
-                tracing::warn!(path = %entry.path().display(), %error, "an old checkpoint stays");
+    /// `None` if nothing is saved here.
+    fn manifest_text(&self) -> Result<Option<Vec<u8>>> {
+        let path = self.manifest_path();
+        match fs::read(&path) {
+            Ok(text) => Ok(Some(text)),
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+            Err(error) => {
+                let text = format!("cannot read {}: {error}", path.display());
+                Err(Error::new(ErrorKind::System, text))
             }
         }
     }
 
     pub fn is_saved(&self) -> Result<bool> {
-        let path = self.0.join(MANIFEST);
-        let unknown = |error| Error::new(ErrorKind::System, unreadable(&path, error).to_string());
-        path.try_exists().map_err(unknown)
+        self.manifest_text().map(|text| text.is_some())
     }
 
-    /// The checkpoint's tables, once every file is known to be there at its full size.
-    pub fn tables(&self) -> Result<Vec<SavedTable>> {
-        let path = self.0.join(MANIFEST);
-        let bytes = fs::read(&path).map_err(|error| {
-            let kind = match error.kind() {
-                io::ErrorKind::NotFound => ErrorKind::Setting,
-                _ => ErrorKind::System,
-            };
-            Error::new(kind, unreadable(&path, error).to_string())
+    /// The checkpoint's manifest, once every file is known to be there at its full size.
+    pub fn manifest(&self) -> Result<Manifest> {
+        let path = self.manifest_path();
+        let text = self.manifest_text()?.ok_or_else(|| {
+            Error::new(ErrorKind::Setting, unreadable(&path, "it does not exist").to_string())
         })?;
-        let tables = manifest::decode(&bytes).map_err(|why| unreadable(&path, why))?;
-        for slice in tables.iter().flat_map(|table| &table.slices) {
-            let path = self.0.join(&slice.file);
+        let manifest = manifest::decode(&text).map_err(|why| unreadable(&path, why))?;
+        for slice in manifest.tables.iter().flat_map(|table| &table.slices) {
+            let path = self.path.join(&slice.file);
             let bytes = fs::metadata(&path).map_err(|error| unreadable(&path, error))?.len();
             if bytes != slice.bytes {
                 return Err(unreadable(
@@ -190,7 +162,7 @@ impl Folder {
                 ));
             }
         }
-        Ok(tables)
+        Ok(manifest)
     }
 
     /// Fills `storage` with the part of `table` that belongs on `server`, out of `servers`.
@@ -205,7 +177,7 @@ impl Folder {
             if matches!(storage, Storage::Dense(run) if tensors::overlap(slice, run).is_empty()) {
                 continue;
             }
-            let path = self.0.join(&slice.file);
+            let path = self.path.join(&slice.file);
             let mine = |id| placement::owner(id, servers) == server;
             File::open(&path)
                 .and_then(|file| tensors::read(file, table, slice, storage, mine))

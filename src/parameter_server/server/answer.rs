@@ -1,29 +1,20 @@
 //! The answer to each request. It has no sockets.
 
-use std::collections::BTreeMap;
 use std::io;
 use std::sync::Arc;
-use std::time::Duration;
 
 use super::catalog::{Catalog, no_such_table};
 use super::host::Host;
 use super::peers;
+use super::saving::Save;
 use super::slot::Slot;
-use super::table::{Cut, Values};
+use super::table::Values;
 use super::visit::Visitor;
 use crate::parameter_server::attendance::Attendance;
-use crate::parameter_server::checkpoint::Folder;
 use crate::parameter_server::declaration::Spec;
-use crate::parameter_server::threads::on_disk;
-use crate::parameter_server::wire::{Asked, GUEST, Query, Reply, Standing, WholeQuery};
+use crate::parameter_server::wire::{Asked, GUEST, Query, Reply, WholeQuery};
 use crate::parameter_server::{epoch, invalid};
 use crate::{Error, ErrorKind, Result};
-
-/// How long a `Pin` waits. A quorum table's slice may need news that only the next one brings.
-const PIN_PATIENCE: Duration = Duration::from_millis(500);
-
-/// The snapshots that one connection holds or waits for, by table.
-pub(in crate::parameter_server) type Pins = BTreeMap<String, Arc<Cut>>;
 
 /// Keeps a process that was given up from acting beside its replacement.
 pub(super) fn check_place(attendance: &Attendance, worker: usize, session: u64) -> Result<()> {
@@ -40,7 +31,7 @@ impl Host {
         self: &Arc<Self>,
         worker: usize,
         query: &mut WholeQuery,
-        pins: &mut Pins,
+        save: &mut Save,
     ) -> Result<(Reply, Values)> {
         check_place(&self.site.attendance(), worker, query.asked.session)?;
         let reply = match &query.asked.request {
@@ -56,7 +47,7 @@ impl Host {
                 let catalog = catalog.map(|it| it.catalog.clone()).ok_or_else(epoch::outdated)?;
                 return tokio::select! {
                     biased;
-                    answer = self.answer_from(&catalog, worker, query, pins) => answer,
+                    answer = self.answer_from(&catalog, worker, query, save) => answer,
                     _ = present.wait_for(|it| it.stamp != stamp) => Err(epoch::outdated()),
                 };
             }
@@ -69,7 +60,7 @@ impl Host {
         catalog: &Catalog,
         worker: usize,
         query: &mut WholeQuery,
-        pins: &mut Pins,
+        save: &mut Save,
     ) -> Result<(Reply, Values)> {
         let WholeQuery { asked: Asked { request, patience, session, stamp }, ids, values } = query;
         let (patience, session, stamp) = (*patience, *session, *stamp);
@@ -88,7 +79,10 @@ impl Host {
                 return answer.await;
             }
             Query::Find(name) => {
-                let spec = catalog.declaration(name).ok_or_else(no_such_table)?;
+                let spec = match worker {
+                    GUEST => catalog.declaration(name).ok_or_else(no_such_table)?,
+                    _ => catalog.declaration_within(name, patience).await?,
+                };
                 Reply::Claimed { spec, yours: false }
             }
             Query::Create(spec) => {
@@ -101,7 +95,7 @@ impl Host {
                 describe(&slot, worker, spec).await?
             }
             _ if worker == GUEST => return Err(invalid("a reader can only read")),
-            Query::Claim(spec) => catalog.claim(Some(worker), spec)?,
+            Query::Claim(spec) => catalog.declare(worker, spec).await?,
             Query::Inherit => inheritance(catalog, worker).await,
             Query::Complete => {
                 // Checked in here, it cannot outlive the attendance that a rollback clears.
@@ -116,24 +110,15 @@ impl Host {
                 }
                 Reply::Done
             }
-            Query::Pin(targets) => self.pin(catalog, targets, patience, pins).await?,
-            Query::Write { name, attempt } => {
-                let (folder, index, attempt) = (self.site.folder(name)?, self.site.index, *attempt);
-                let taken = std::mem::take(pins).into_values().map(|cut| {
-                    let (table, snapshot, _) = cut.taken.get()?;
-                    Some((table.clone(), snapshot.clone()))
-                });
-                let taken: Option<_> = taken.collect();
-                let taken = taken.ok_or_else(|| invalid("a table has no snapshot yet"))?;
-                Reply::Written(on_disk(move || folder.write(attempt, index, taken)).await?)
+            Query::BeginSave { name, attempt } => {
+                self.begin_save(stamp, name, *attempt, patience, save).await?
             }
-            Query::Commit { name, attempt, tables } => {
-                let (attempt, tables) = (*attempt, std::mem::take(tables));
-                self.in_turn(stamp, name, move |folder| folder.commit(attempt, &tables)).await?
+            Query::Pin(targets) => self.pin(catalog, targets, patience, save).await?,
+            Query::Write { name, attempt } => self.write(name, *attempt, save).await?,
+            Query::Commit { tables, stores } => {
+                self.commit(stamp, std::mem::take(tables), std::mem::take(stores), save).await?
             }
-            &mut Query::Sweep { ref name, only } => {
-                self.in_turn(stamp, name, move |folder| folder.sweep(only)).await?
-            }
+            Query::AbandonSave => save.abandon().await?,
             Query::Hello { .. } | Query::Status | Query::Join(_) | Query::Peer { .. } => {
                 return Err(invalid("the request is out of place"));
             }
@@ -141,79 +126,18 @@ impl Host {
         Ok((reply, Values::NONE))
     }
 
-    fn check_epoch(&self, stamp: u64) -> Result<()> {
+    pub(super) fn check_epoch(&self, stamp: u64) -> Result<()> {
         (self.present.borrow().stamp == Some(stamp)).then_some(()).ok_or_else(epoch::outdated)
-    }
-
-    async fn in_turn(
-        &self,
-        stamp: u64,
-        name: &str,
-        work: impl FnOnce(Folder) -> Result<()> + Send + 'static,
-    ) -> Result<Reply> {
-        let (folder, turn) = (self.site.folder(name)?, self.turn.clone().lock_owned().await);
-        self.check_epoch(stamp)?;
-        on_disk(move || {
-            let _turn = turn;
-            work(folder).map(|()| Reply::Done)
-        })
-        .await
-    }
-
-    /// Has each slice take a snapshot as it reaches its target, or now if it has none or is past it.
-    async fn pin(
-        &self,
-        catalog: &Catalog,
-        targets: &[Standing],
-        patience: Duration,
-        pins: &mut Pins,
-    ) -> Result<Reply> {
-        let targets: BTreeMap<_, _> = targets.iter().map(|it| (&it.table, it)).collect();
-        let (slots, clock) = (catalog.all(), &self.site.clock);
-        for (name, slot) in &slots {
-            let target = targets.get(name);
-            let kept = pins.remove(name).filter(|cut| {
-                let version = cut.taken.get().map_or(cut.target, |taken| taken.0.version());
-                target.is_some_and(|target| target.version == version)
-            });
-            let cut = slot.visit(|visit| {
-                let version = target.map_or(0, |target| target.version);
-                let cut = kept.unwrap_or_else(|| visit.table.cut_at(version));
-                visit.table.hear(target.and_then(|target| target.news.as_ref())).map(|()| cut)
-            });
-            pins.insert(name.clone(), cut.await?);
-        }
-        let (deadline, mut standings) = (clock.now() + patience.min(PIN_PATIENCE), Vec::new());
-        for (name, slot) in &slots {
-            let cut = &pins[name];
-            let standing = slot.until(deadline.saturating_sub(clock.now()), |visit| {
-                let (version, news, is_cut) = match cut.taken.get() {
-                    Some((saved, _, news)) => (saved.version(), news.clone(), true),
-                    None => {
-                        visit.table.check_whole()?;
-                        if !visit.has_reached(cut.target)? && visit.now < deadline {
-                            return Ok(None);
-                        }
-                        (visit.table.steps.version(), visit.table.news(), false)
-                    }
-                };
-                let standing = Standing { table: name.clone(), version, news, is_cut };
-                Ok(Some(visit.table.spec.in_lockstep().then_some(standing)))
-            });
-            let standing = standing.await;
-            standings
-                .extend(standing.map_err(|error| error.during(format_args!("table {name:?}")))?);
-        }
-        Ok(Reply::Pinned(standings))
     }
 }
 
 async fn describe(slot: &Slot, worker: usize, declared: &Spec) -> Result<Reply> {
     slot.visit(|visit| {
+        visit.table.spec.finite_only = visit.table.spec.finite_only.or(declared.finite_only);
         let (table, version) = (&*visit.table, visit.table.steps.version());
         table.spec.check_shape(declared.shape)?;
         let held = table.steps.held_from(worker).next().filter(|_| table.spec.is_synchronous());
-        Ok(Reply::Created { version, held, update: table.update_at(version).clone() })
+        Ok(Reply::Created { version, held })
     })
     .await
 }

@@ -29,7 +29,8 @@ pub(super) struct Catalog {
     entries: Mutex<Entries>,
     /// Held while a slice is made, which may take long.
     making: tokio::sync::Mutex<()>,
-    made: Notify,
+    /// Tells of each new declaration and each new slice.
+    changed: Notify,
 }
 
 #[derive(Default)]
@@ -47,8 +48,8 @@ pub(super) fn no_such_table() -> Error {
 
 impl Catalog {
     pub fn new(site: Arc<Site>) -> Self {
-        let (entries, making, made) = Default::default();
-        Self { site, restored: None, entries, making, made }
+        let (entries, making, changed) = Default::default();
+        Self { site, restored: None, entries, making, changed }
     }
 
     /// This server's part of the checkpoint `name`, whose manifest has `tables`.
@@ -106,7 +107,7 @@ impl Catalog {
             entries.tasks.spawn_on(peers::send_changes(slot.clone(), peer), &site.runtime);
         }
         entries.slots.insert(name, slot.clone());
-        self.made.notify_waiters();
+        self.changed.notify_waiters();
         slot
     }
 
@@ -123,14 +124,45 @@ impl Catalog {
         self.entries.lock().claims.get(name).map(|(spec, _)| spec.clone())
     }
 
-    pub fn claim(&self, worker: Option<usize>, spec: &Spec) -> Result<Reply> {
+    /// The same, once somebody has made it.
+    pub async fn declaration_within(&self, name: &str, patience: Duration) -> Result<Spec> {
+        let declared = self.site.clock.within(patience, self.until(|| self.declaration(name)));
+        declared.await.ok_or_else(|| {
+            let text = format!("no worker has declared it in {patience:.1?} (ALLHANDS_TIMEOUT)");
+            Error::new(ErrorKind::Timeout, text)
+        })
+    }
+
+    /// Takes a worker's declaration, unless it differs from an earlier one.
+    pub async fn declare(&self, worker: usize, spec: &Spec) -> Result<Reply> {
+        let in_force = match self.get(&spec.name) {
+            Some(slot) => {
+                let table = slot.table.lock().await;
+                Some(table.update_at(table.steps.version()).clone())
+            }
+            None => None,
+        };
+        self.claim(Some(worker), spec, |first| {
+            first.check_same(spec, in_force.as_ref().unwrap_or(&first.update))
+        })
+    }
+
+    /// Makes `spec` the table's first declaration if it has none. `judge` sees the first.
+    pub fn claim(
+        &self,
+        worker: Option<usize>,
+        spec: &Spec,
+        judge: impl FnOnce(&Spec) -> Result<()>,
+    ) -> Result<Reply> {
         if self.declaration(&spec.name).is_none() {
             self.check(spec)?;
         }
         let mut entries = self.entries.lock();
         let claim = entries.claims.entry(spec.name.clone());
         let (first, founder) = claim.or_insert_with(|| (spec.clone(), worker));
-        first.check_shape(spec.shape)?;
+        judge(first)?;
+        first.finite_only = first.finite_only.or(spec.finite_only);
+        self.changed.notify_waiters();
         Ok(Reply::Claimed { spec: first.clone(), yours: *founder == worker })
     }
 
@@ -156,11 +188,15 @@ impl Catalog {
 
     /// The slice, once somebody has made it.
     pub async fn made(&self, name: &str) -> Arc<Slot> {
+        self.until(|| self.get(name)).await
+    }
+
+    async fn until<T>(&self, find: impl Fn() -> Option<T>) -> T {
         loop {
-            let made = self.made.notified();
-            match self.get(name) {
-                Some(slot) => return slot,
-                None => made.await,
+            let changed = self.changed.notified();
+            match find() {
+                Some(found) => return found,
+                None => changed.await,
             }
         }
     }

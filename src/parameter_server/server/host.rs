@@ -10,12 +10,13 @@ use super::catalog::Catalog;
 use super::peers::Peers;
 use super::pool::Pool;
 use crate::parameter_server::attendance::Attendance;
-use crate::parameter_server::checkpoint::Folder;
+use crate::parameter_server::checkpoint::{Folder, Ownership};
 use crate::parameter_server::clock::AwakeClock;
 use crate::parameter_server::epoch::{self, Epoch, Restored, Status};
 use crate::parameter_server::rule::Rules;
 use crate::parameter_server::threads::on_disk;
 use crate::parameter_server::wire::Terms;
+use crate::rendezvous::Store;
 use crate::types::settings::Settings;
 use crate::{Error, ErrorKind, Result};
 
@@ -28,6 +29,18 @@ pub(in crate::parameter_server) struct Setup {
     pub threads: usize,
     pub rules: Rules,
     pub checkpoints: Option<PathBuf>,
+    pub overwrites_checkpoints: bool,
+}
+
+/// Why a server restores a checkpoint.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Restoring {
+    /// To begin a new run from it, whoever saved it.
+    AsNewRun,
+    /// To go on with the run that saved it, which must be of this job.
+    ToResume,
+    /// To go back to it together with the job's other servers.
+    ToRollBack,
 }
 
 /// What a slice needs to know of its server.
@@ -38,6 +51,7 @@ pub(in crate::parameter_server) struct Site {
     pub(super) threads: usize,
     pub(super) rules: Rules,
     checkpoints: Option<PathBuf>,
+    pub(super) ownership: Arc<Ownership>,
     pub(super) settings: Settings,
     pub(super) pool: Pool,
     pub(super) clock: Arc<AwakeClock>,
@@ -82,11 +96,14 @@ impl Host {
     pub fn new(
         setup: Setup,
         settings: Settings,
+        store: Arc<dyn Store>,
         clock: Arc<AwakeClock>,
         runtime: Handle,
         peers: Peers,
     ) -> Self {
-        let Setup { index, terms, max_rows, threads, rules, checkpoints } = setup;
+        let Setup { index, terms, max_rows, threads, rules, checkpoints, overwrites_checkpoints } =
+            setup;
+        let ownership = Ownership::new(&settings.job, store.location(), overwrites_checkpoints);
         let site = Arc::new(Site {
             pool: Pool::new(terms.max_request_bytes),
             attendance: watch::Sender::new(Arc::new(Attendance::new(terms.workers))),
@@ -96,6 +113,7 @@ impl Host {
             threads,
             rules,
             checkpoints,
+            ownership: Arc::new(ownership),
             settings,
             clock,
             runtime,
@@ -116,9 +134,22 @@ impl Host {
     }
 
     /// Replaces all tables by those of the checkpoint `name`.
-    pub(super) async fn restore(&self, name: &str) -> Result<()> {
-        let folder = self.site.folder(name)?;
-        let tables = on_disk(move || folder.tables()).await?;
+    pub(super) async fn restore(&self, name: &str, why: Restoring) -> Result<()> {
+        let (folder, ownership) = (self.site.folder(name)?, self.site.ownership.clone());
+        // Only server 0 commits saves, and a process that was in the run already knows what it saved.
+        let takes_over_run =
+            self.site.index == 0 && why != Restoring::AsNewRun && self.status().epoch.is_none();
+        let tables = on_disk(move || {
+            let manifest = folder.manifest()?;
+            match ownership.check_job(&folder, &manifest) {
+                Err(foreign) if why == Restoring::ToResume => return Err(foreign),
+                Ok(()) if takes_over_run => ownership.resume(&folder, &manifest),
+                _ => {}
+            }
+            ownership.acquire(&folder, manifest.fingerprint);
+            Ok(manifest.tables)
+        })
+        .await?;
         if self.status() == (Status { epoch: None, restored: Some(Restored::new(name, &tables)) }) {
             return Ok(());
         }
@@ -148,7 +179,7 @@ impl Host {
             (Some(own), _) if own.number >= epoch.number => return Err(epoch::outdated()),
             (_, Some(name)) => {
                 tracing::warn!(checkpoint = name, "a server was restarted, so all go back");
-                self.restore(name).await?;
+                self.restore(name, Restoring::ToRollBack).await?;
             }
         }
         self.present.send_modify(|it| (it.stamp, it.epoch) = (Some(epoch.stamp()), Some(epoch)));

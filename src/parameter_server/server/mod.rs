@@ -1,12 +1,13 @@
 //! The server as its owner sees it.
 
-pub(super) mod answer;
+mod answer;
 mod catalog;
 mod exchange;
 pub(super) mod host;
 mod offers;
 pub(super) mod peers;
 mod pool;
+pub(super) mod saving;
 mod serve;
 mod slot;
 mod table;
@@ -21,7 +22,7 @@ use std::{fmt, io, thread};
 
 use tokio::task::JoinSet;
 
-use self::host::{Host, Setup, Site};
+use self::host::{Host, Restoring, Setup, Site};
 use self::peers::Peers;
 use super::blocking;
 use super::client::Caller;
@@ -62,7 +63,7 @@ pub struct ServerBuilder<S = Server> {
 
 struct Restore {
     name: String,
-    must_exist: bool,
+    why: Restoring,
 }
 
 impl Setup {
@@ -76,7 +77,15 @@ impl Setup {
         };
         let threads = thread::available_parallelism().map_or(1, usize::from).min(USUAL_THREADS);
         let rules = Rules::default();
-        Self { index, terms, max_rows: 100_000_000, threads, rules, checkpoints: None }
+        Self {
+            index,
+            terms,
+            max_rows: 100_000_000,
+            threads,
+            rules,
+            checkpoints: None,
+            overwrites_checkpoints: false,
+        }
     }
 
     fn check(&self, settings: &Settings) -> Result<()> {
@@ -149,21 +158,32 @@ impl<S> ServerBuilder<S> {
         self
     }
 
-    /// The folder for checkpoints, which all of the job's servers must share.
+    /// The folder for checkpoints, which all of the job's servers must share. If it does not exist,
+    /// it is created private. What is saved in it is as readable as the folder is.
     pub fn checkpoints(mut self, folder: impl Into<PathBuf>) -> Self {
         self.setup.checkpoints = Some(folder.into());
         self
     }
 
-    /// Starts from the checkpoint `name`, which any number of servers may have written.
-    pub fn restore(self, name: &str) -> Self {
-        Self { restore: Some(Restore { name: name.to_owned(), must_exist: true }), ..self }
+    /// Lets a save replace any checkpoint of its name. By default it replaces only one that this run
+    /// has saved or restored.
+    pub fn overwrite_checkpoints(mut self) -> Self {
+        self.setup.overwrites_checkpoints = true;
+        self
     }
 
-    /// Like [`restore`](Self::restore), but starts empty if nothing was saved under `name`, so that
-    /// one command serves for a first start and for a restart.
+    /// Starts from the checkpoint `name`, which any job may have saved, on any number of servers.
+    pub fn restore(self, name: &str) -> Self {
+        Self { restore: Some(Restore { name: name.to_owned(), why: Restoring::AsNewRun }), ..self }
+    }
+
+    /// Resumes this job from the checkpoint `name`, or starts empty if nothing was saved under it,
+    /// so that one command serves for a first start and for a restart.
+    ///
+    /// The start fails if another job saved the checkpoint. Jobs differ by their
+    /// [`job`](Self::job), or by their store if they have no name.
     pub fn restore_if_saved(self, name: &str) -> Self {
-        Self { restore: Some(Restore { name: name.to_owned(), must_exist: false }), ..self }
+        Self { restore: Some(Restore { name: name.to_owned(), why: Restoring::ToResume }), ..self }
     }
 
     /// How long the job waits for another process to take the place of a worker or a server that
@@ -208,7 +228,7 @@ impl<S> ServerBuilder<S> {
         self
     }
 
-    /// Keeps jobs apart in one store.
+    /// Keeps jobs apart in one store, and in one folder of checkpoints.
     pub fn job(self, job: impl Into<String>) -> Self {
         self.set(|settings| settings.job = job.into())
     }
@@ -293,8 +313,8 @@ impl ServerBuilder<Server> {
     /// Restores any checkpoint, starts the server, and leaves its address in `store`.
     ///
     /// # Errors
-    /// [`Setting`](ErrorKind::Setting) for a bad setting or a checkpoint that does not exist,
-    /// [`Corrupt`](ErrorKind::Corrupt) naming a damaged file, [`Store`](ErrorKind::Store),
+    /// [`Setting`](ErrorKind::Setting) for a bad setting, or a checkpoint that does not exist or is
+    /// another job's to resume, [`Corrupt`](ErrorKind::Corrupt) naming a damaged file, [`Store`](ErrorKind::Store),
     /// [`System`](ErrorKind::System) if the checkpoint does not fit the memory,
     /// or [`Connect`](ErrorKind::Connect) if this server of this job is running already.
     ///
@@ -326,13 +346,14 @@ impl ServerBuilder<Server> {
         };
         let Groups { own, count, .. } = setup.terms.groups;
         let peers = Peers::new((0..count).filter(|group| *group != own).map(caller));
-        let host = Arc::new(Host::new(setup, settings, clock, threads.handle().clone(), peers));
+        let runtime = threads.handle().clone();
+        let host = Arc::new(Host::new(setup, settings, store.clone(), clock, runtime, peers));
         let start = async move {
             let site = &host.site;
-            if let Some(Restore { name, must_exist }) = restore {
+            if let Some(Restore { name, why }) = restore {
                 let folder = site.folder(&name)?;
-                if must_exist || on_disk(move || folder.is_saved()).await? {
-                    host.restore(&name).await?;
+                if why == Restoring::AsNewRun || on_disk(move || folder.is_saved()).await? {
+                    host.restore(&name, why).await?;
                 }
             }
             *site.peers.restored.lock() = host.status().restored.map(|restored| restored.file);

@@ -200,7 +200,7 @@ async fn slot_for(host: &Host, parcel: &Parcel) -> Result<Arc<Slot>> {
         slot = catalog.made(&parcel.spec.name) => return Ok(slot),
         _ = attendance.wait_for(|it| it.all_completed()) => {}
     }
-    catalog.claim(None, &parcel.spec)?;
+    catalog.claim(None, &parcel.spec, |first| first.check_shape(parcel.spec.shape))?;
     let slot = catalog.create(&parcel.spec, &mut Vec::new()).await?;
     slot.ok_or_else(|| {
         invalid("its workers have completed without giving the table's first values")

@@ -10,8 +10,9 @@ use allhands_transports::Connection;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::TcpStream;
 
-use super::answer::{Pins, check_place};
+use super::answer::check_place;
 use super::host::Host;
+use super::saving::Save;
 use super::table::Values;
 use crate::parameter_server::attendance::Presence;
 use crate::parameter_server::wire::{
@@ -65,8 +66,17 @@ impl Host {
 
     async fn serve(self: &Arc<Self>, worker: usize, stream: &mut Socket) -> Result<()> {
         let (limit, pool) = (self.site.terms.max_request_bytes, &self.site.pool);
-        let mut pins = Pins::new();
-        while !stream.fill_buf().await?.is_empty() {
+        let (mut save, mut session) = (Save::default(), 0);
+        loop {
+            let has_request = tokio::select! {
+                biased;
+                bytes = stream.fill_buf() => !bytes?.is_empty(),
+                // A frozen worker keeps its connections, and must not keep a checkpoint's name.
+                () = self.given_up(worker, session), if save.holds_claim() => false,
+            };
+            if !has_request {
+                break;
+            }
             let mut query = match wire::read_request(stream, limit, |it| pool.take(it)).await? {
                 Ok(query) => query,
                 Err(error) => {
@@ -75,6 +85,7 @@ impl Host {
                 }
             };
             self.check_worker(worker)?;
+            session = query.asked.session;
             let _farewell = match query.asked.request {
                 Query::Complete | Query::Peer { message: PeerMessage::Goodbye, .. } => {
                     Some(self.farewells.read().await)
@@ -83,7 +94,7 @@ impl Host {
             };
             let answer = tokio::select! {
                 biased;
-                answer = self.answer(worker, &mut query, &mut pins) => answer,
+                answer = self.answer(worker, &mut query, &mut save) => answer,
                 // A worker sends nothing while it waits, so this one has given up.
                 _ = stream.fill_buf() => break,
             };
@@ -95,6 +106,13 @@ impl Host {
             }
         }
         Ok(())
+    }
+
+    /// Waits until the process `session` no longer counts as present in its worker's place.
+    async fn given_up(&self, worker: usize, session: u64) {
+        let mut attendance = self.site.attendance.subscribe();
+        let _ =
+            attendance.wait_for(|it| !it.is_here(worker) || it.is_replaced(worker, session)).await;
     }
 
     /// Seats a worker, and echoes its heartbeats until they end.

@@ -223,9 +223,11 @@ impl Table {
         if values.len() != needed {
             return Err(invalid(format!("the push has {} values, not {needed}", values.len())));
         }
-        if self.spec.finite_only {
-            aside(needed, || self.check_finite(ids, values))?;
-        }
+        let place = |at: usize| match &self.storage {
+            Storage::Dense(run) => format!("value {}", run.start + at),
+            Storage::Sparse(rows) => format!("a value of row {}", ids[at / rows.width()]),
+        };
+        aside(needed, || self.spec.check_finite(values, place))?;
         let rows = match &mut self.storage {
             Storage::Dense(_) => Reservation::default(),
             Storage::Sparse(rows) => {
@@ -233,19 +235,6 @@ impl Table {
             }
         };
         Ok(Push { weight, rows, values: std::mem::take(values) })
-    }
-
-    fn check_finite(&self, ids: &[u64], values: &[f32]) -> Result<()> {
-        // With no early exit, this is vectorised.
-        if values.iter().fold(true, |all, value| all & value.is_finite()) {
-            return Ok(());
-        }
-        let at = values.iter().take_while(|value| value.is_finite()).count();
-        let place = match &self.storage {
-            Storage::Dense(run) => format!("value {}", run.start + at),
-            Storage::Sparse(rows) => format!("a value of row {}", ids[at / rows.width()]),
-        };
-        Err(invalid(format!("{place} is {}, and the table takes only finite ones", values[at])))
     }
 
     /// The whole of a dense slice, or the rows `ids`, of which it `makes` the missing or not.

@@ -9,6 +9,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use bytemuck::{cast_slice, cast_slice_mut};
+use multiversion::multiversion;
 
 pub(super) use self::arena::{Arena, Row};
 pub(super) use self::changes::Changes;
@@ -67,6 +68,16 @@ impl Snapshot {
         match self {
             Self::Dense(run) => run.values.len(),
             Self::Sparse(arena) => arena.len(),
+        }
+    }
+
+    /// Whether all values and all of the optimiser's state are finite.
+    pub fn is_finite(&self) -> bool {
+        match self {
+            Self::Dense(run) => all_finite(&run.values) && all_finite(&run.state),
+            Self::Sparse(arena) => {
+                arena.iter().all(|row| all_finite(row.values) && all_finite(row.state))
+            }
         }
     }
 }
@@ -136,6 +147,17 @@ impl Storage {
 pub(super) fn add(total: &mut [f32], values: &[f32]) {
     let sum = kernel(Scalar::F32, Op::Sum).expect("f32 has a sum");
     sum.fold(cast_slice_mut(total), 2, &|at| (at == 1).then(|| cast_slice(values)), 1);
+}
+
+/// Every push passes through this. With no early exit and only integer operations, it is
+/// vectorised, and runs at the speed of the memory.
+#[multiversion(targets("x86_64+avx2"))]
+pub(super) fn all_finite(values: &[f32]) -> bool {
+    const EXPONENT: u32 = 0x7F80_0000;
+    const LOWEST_EXPONENT_BIT: u32 = 0x0080_0000;
+    // Only the exponent of an infinity or a NaN is all ones, and carries into the sign bit.
+    let carry = |value: &f32| (value.to_bits() & EXPONENT).wrapping_add(LOWEST_EXPONENT_BIT);
+    values.iter().fold(0, |carries, value| carries | carry(value)) >> 31 == 0
 }
 
 pub(super) fn divide(values: &mut [f32], divisor: f32) {

@@ -1,6 +1,6 @@
-//! Leading the servers through a checkpoint: sweep, pin, write, commit.
+//! Leading the servers through a checkpoint: claim, pin, write, commit.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use futures_util::future::{join_all, try_join_all};
 
@@ -8,7 +8,6 @@ use super::Worker;
 use super::cluster::Cluster;
 use crate::parameter_server::checkpoint::check_name;
 use crate::parameter_server::checkpoint::manifest::SavedTable;
-use crate::parameter_server::client::Arrays;
 use crate::parameter_server::placement;
 use crate::parameter_server::wire::{self, Query, Reply, Socket, Standing};
 use crate::{ErrorKind, Result, runtime};
@@ -29,15 +28,19 @@ impl Checkpoint {
 
 impl Worker {
     /// Saves every table as the checkpoint `name`, in the servers' checkpoint folder, in place of
-    /// any earlier one of that name. Other workers can go on meanwhile.
+    /// any that this run has saved or restored under that name. Other workers can go on meanwhile.
+    /// Saves under one name take turns.
     ///
     /// A synchronous or quorum table is cut at one version, which may not be that of other tables.
     /// To choose it, pull that version, and save before this worker pushes again.
     ///
     /// # Errors
     /// [`Argument`](crate::ErrorKind::Argument) unless the name is 1 to 128 letters, digits, `-`,
-    /// `_` and `.`, with no `.` first. [`Setting`](crate::ErrorKind::Setting) if the servers have
-    /// no folder, and [`System`](crate::ErrorKind::System) with a path that cannot be written.
+    /// `_` and `.`, with no `.` first, or if a table's values have overflowed.
+    /// [`Setting`](crate::ErrorKind::Setting) if the servers have no folder, or the name holds
+    /// another run's checkpoint and they lack
+    /// [`overwrite_checkpoints`](crate::parameter_server::ServerBuilder::overwrite_checkpoints).
+    /// [`System`](crate::ErrorKind::System) with a path that cannot be written.
     ///
     /// # Cancel safety
     /// However this ends, `name` is wholly the earlier checkpoint or wholly the new one.
@@ -81,36 +84,35 @@ struct Save<'a> {
 
 impl Save<'_> {
     async fn run(&self) -> Result<Checkpoint> {
-        // What killed attempts have left may be all that keeps the disk full.
-        self.sweep(None).await?;
-        let saved = self.write().await;
+        let (clients, stamp) = (&self.cluster.clients, self.cluster.stamp);
+        let mut streams = try_join_all(Vec::from_iter(clients.iter().map(|it| it.open()))).await?;
+        let begin = Query::BeginSave { name: self.name.to_owned(), attempt: self.attempt };
+        clients[0].call_on(&mut streams[0], stamp, &begin).await?;
+        let saved = self.write(&mut streams).await;
         // A silent server is not waited for twice. The next save removes what stays.
         if saved
             .as_ref()
             .is_err_and(|it| !matches!(it.kind(), ErrorKind::Timeout | ErrorKind::Frozen))
         {
-            let _ = self.sweep(Some(self.attempt)).await;
+            let _ = clients[0].call_on(&mut streams[0], stamp, &Query::AbandonSave).await;
         }
         saved
     }
 
-    async fn sweep(&self, only: Option<u64>) -> Result<Reply> {
-        let sweep = Query::Sweep { name: self.name.to_owned(), only };
-        self.cluster.call(0, &sweep, Arrays::default()).await
-    }
+    async fn write(&self, streams: &mut [Socket]) -> Result<Checkpoint> {
+        let clients = &self.cluster.clients;
+        self.pin(streams).await?;
 
-    async fn write(&self) -> Result<Checkpoint> {
-        let (clients, name, attempt) = (&self.cluster.clients, self.name.to_owned(), self.attempt);
-        let mut streams = try_join_all(Vec::from_iter(clients.iter().map(|it| it.open()))).await?;
-        self.pin(&mut streams).await?;
-
+        let mut stores = BTreeSet::new();
         let mut tables = BTreeMap::<String, SavedTable>::new();
-        let write = Query::Write { name: name.clone(), attempt };
-        // All are heard out even if one fails, so that none is still writing during the sweep.
-        for (server, reply) in
-            join_all(self.ask_all(&mut streams, &write)).await.into_iter().enumerate()
+        let write = Query::Write { name: self.name.to_owned(), attempt: self.attempt };
+        // All are heard out even if one fails, so that none is still writing when the files go.
+        for (server, reply) in join_all(self.ask_all(streams, &write)).await.into_iter().enumerate()
         {
-            let Reply::Written(parts) = reply? else { return Err(wire::unexpected_reply()) };
+            let Reply::Written { tables: parts, store } = reply? else {
+                return Err(wire::unexpected_reply());
+            };
+            stores.insert(store);
             for mut part in parts {
                 let slices = std::mem::take(&mut part.slices);
                 let table = tables.entry(part.spec.name.clone()).or_insert_with(|| part.clone());
@@ -125,7 +127,7 @@ impl Save<'_> {
         tables.retain(|_, table| table.is_whole(clients.len()));
 
         let versions = tables.iter().map(|(name, table)| (name.clone(), table.version())).collect();
-        let commit = Query::Commit { name, attempt, tables: tables.into_values().collect() };
+        let commit = Query::Commit { tables: tables.into_values().collect(), stores };
         clients[0].call_on(&mut streams[0], self.cluster.stamp, &commit).await?;
         Ok(Checkpoint(versions))
     }

@@ -29,8 +29,8 @@ impl DenseTable {
     /// [`Combine`](crate::parameter_server::Combine) says what `weight` means.
     ///
     /// # Errors
-    /// [`Argument`](crate::ErrorKind::Argument) for a wrong length, a negative weight, a worker
-    /// that has completed, or a version that a synchronous table is not at.
+    /// [`Argument`](crate::ErrorKind::Argument) for a wrong length, a value that is not finite, a
+    /// negative weight, a worker that has completed, or a version that a synchronous table is not at.
     /// [`System`](crate::ErrorKind::System) if a server has no memory for it. A push that one
     /// server refuses is applied on none, and the step is unharmed.
     ///

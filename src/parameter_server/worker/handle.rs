@@ -11,7 +11,7 @@ use super::cluster::Cluster;
 use super::delivery::{Delivery, deliver};
 use super::remote::{Part, Remote};
 use crate::parameter_server::client::Arrays;
-use crate::parameter_server::declaration::{Initial, Spec};
+use crate::parameter_server::declaration::Spec;
 use crate::parameter_server::steps::PushId;
 use crate::parameter_server::wire::{self, Action, Change, Query, Reply};
 use crate::parameter_server::{Outcome, Receipt, Update, check_weight, invalid, placement};
@@ -49,18 +49,12 @@ impl Handle {
     pub async fn declare(worker: &Worker, spec: Spec, values: Option<&[f32]>) -> Result<Self> {
         let declare = async {
             spec.check()?;
+            spec.check_finite(values.unwrap_or_default(), |at| format!("value {at}"))?;
             let cluster = worker.cluster().await?;
             let declare = async {
                 let (first, yours) =
                     ask_home(&cluster, &spec.name, Query::Claim(spec.clone())).await?;
-                let values = values.filter(|_| yours && first.initial == Initial::Given);
-                let (handle, update) = Self::open(worker, &cluster, first, values).await?;
-                let kept = Spec { update, initial: spec.initial, ..handle.table.spec.clone() };
-                if kept != spec {
-                    tracing::warn!(?kept, declared = ?spec, "a table keeps its own rule and mode");
-                }
-                cluster.is_unheeded.store(false, Relaxed);
-                Ok(handle)
+                Self::open(worker, &cluster, first, values.filter(|_| yours)).await
             };
             worker.explained(&cluster, declare.await).await
         };
@@ -69,49 +63,48 @@ impl Handle {
     }
 
     /// A table that somebody else has declared.
-    pub async fn find(reader: &Worker, name: &str, is_dense: bool) -> Result<Self> {
+    pub async fn find(worker: &Worker, name: &str, is_dense: bool) -> Result<Self> {
         let find = async {
-            let cluster = reader.cluster().await?;
+            let cluster = worker.cluster().await?;
             let find = async {
                 let (spec, _) = ask_home(&cluster, name, Query::Find(name.to_owned())).await?;
                 if spec.is_dense() != is_dense {
                     return Err(invalid(format!("it is {}", spec.shape)));
                 }
-                Ok(Self::open(reader, &cluster, spec, None).await?.0)
+                Self::open(worker, &cluster, spec, None).await
             };
-            reader.explained(&cluster, find.await).await
+            worker.explained(&cluster, find.await).await
         };
         find.await.map_err(|error| error.during(format_args!("opening table {name:?} failed")))
     }
 
-    /// Waits until every slice exists, and gives the settings in force too.
+    /// Waits until every slice exists.
     async fn open(
         worker: &Worker,
         cluster: &Arc<Cluster>,
         spec: Spec,
         values: Option<&[f32]>,
-    ) -> Result<(Self, Update)> {
+    ) -> Result<Self> {
         let slices = placement::slices(&spec, cluster.clients.len());
         let (create, mut calls) = (Query::Create(spec.clone()), Vec::new());
         for slice in &slices {
             let values = values.map_or(&[][..], |values| &values[slice.range.clone()]);
             calls.push(cluster.call(slice.server, &create, Arrays { values, ..Arrays::default() }));
         }
-        let (mut declared_at, mut in_force) = (u64::MAX, None);
+        let mut declared_at = u64::MAX;
         for reply in try_join_all(calls).await? {
-            let Reply::Created { version, held, update } = reply else {
+            let Reply::Created { version, held } = reply else {
                 return Err(wire::unexpected_reply());
             };
             let is_done = held.is_some_and(|push| cluster.inherited.contains(&push));
             declared_at = declared_at.min(version + u64::from(is_done));
-            in_force.get_or_insert(update);
         }
         let table =
             Arc::new(Remote { worker: worker.clone(), cluster: cluster.clone(), spec, slices });
         let handle = u64::from_le_bytes(runtime::random()?);
         let [last_push, last_edit] = [handle, !handle].map(|handle| PushId { handle, number: 0 });
-        let handle = Self { table, declared_at, last_push, last_edit, unanswered: None };
-        Ok((handle, in_force.ok_or_else(wire::unexpected_reply)?))
+        cluster.is_unheeded.store(false, Relaxed);
+        Ok(Self { table, declared_at, last_push, last_edit, unanswered: None })
     }
 
     /// Pushes, and pulls too if there is an `output`, which only a dense table may have.

@@ -29,7 +29,7 @@ pub use self::share::{DenseShare, SparseShare};
 pub use self::sparse::{Page, Prefetch, SparseTable};
 use super::client::{Arrays, Caller};
 use super::clock::AwakeClock;
-use super::declaration::{Initial, Shape, Spec};
+use super::declaration::Shape;
 use super::wire::{GUEST, Query};
 use super::{Declaration, blocking};
 use crate::runtime::{self, Runtime};
@@ -177,10 +177,11 @@ impl Worker {
     }
 
     /// Declares a dense table of `length` values. If the name is taken, or was restored from a
-    /// checkpoint, this gives that table, whose rule, mode and values stand. If the rule or the
-    /// mode is not the one given here, a warning is logged.
+    /// checkpoint, this gives that table, which must have been declared alike. The rule's settings
+    /// may be either the first ones or those in force.
     ///
     /// # Errors
+    /// [`Mismatch`](ErrorKind::Mismatch) if the table was declared otherwise.
     /// [`Argument`](ErrorKind::Argument) if the name is taken by a table of another shape, the
     /// servers do not know the rule, or a slice would be over their limit.
     ///
@@ -190,7 +191,8 @@ impl Worker {
         Handle::declare(self, table.spec(Shape::Dense { length }), None).await.map(DenseTable)
     }
 
-    /// Like [`dense`](Self::dense), but a new table starts as `values`.
+    /// Like [`dense`](Self::dense), but a new table starts as `values`. They are part of the
+    /// declaration, so workers that do not have the same ones use [`open_dense`](Self::open_dense).
     ///
     /// # Errors
     /// Those of [`dense`](Self::dense).
@@ -198,9 +200,7 @@ impl Worker {
     /// # Cancel safety
     /// If the declaration has counted, other workers wait for the values until it is repeated.
     pub async fn dense_from(&self, table: &Declaration, values: &[f32]) -> Result<DenseTable> {
-        let spec = table.spec(Shape::Dense { length: values.len() });
-        let spec = Spec { initial: Initial::Given, ..spec };
-        Handle::declare(self, spec, Some(values)).await.map(DenseTable)
+        Handle::declare(self, table.spec_from(values), Some(values)).await.map(DenseTable)
     }
 
     /// Like [`dense`](Self::dense), for a sparse table with 1 to 65,536 values in a row.
@@ -212,6 +212,30 @@ impl Worker {
     /// The declaration may have counted. It is safe to repeat.
     pub async fn sparse(&self, table: &Declaration, width: usize) -> Result<SparseTable> {
         Handle::declare(self, table.spec(Shape::Sparse { width }), None).await.map(SparseTable)
+    }
+
+    /// The dense table `name` as it is, once any worker has declared it or if it was restored.
+    ///
+    /// # Errors
+    /// [`Argument`](ErrorKind::Argument) if it is sparse, and [`Timeout`](ErrorKind::Timeout) if
+    /// nobody declares it.
+    ///
+    /// # Cancel safety
+    /// It is safe to repeat.
+    pub async fn open_dense(&self, name: &str) -> Result<DenseTable> {
+        Handle::find(self, name, true).await.map(DenseTable)
+    }
+
+    /// Like [`open_dense`](Self::open_dense), for a sparse table.
+    ///
+    /// # Errors
+    /// [`Argument`](ErrorKind::Argument) if it is dense, and [`Timeout`](ErrorKind::Timeout) if
+    /// nobody declares it.
+    ///
+    /// # Cancel safety
+    /// It is safe to repeat.
+    pub async fn open_sparse(&self, name: &str) -> Result<SparseTable> {
+        Handle::find(self, name, false).await.map(SparseTable)
     }
 
     /// Takes this worker out of those that steps wait for, for good. Its pushes so far still
