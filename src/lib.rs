@@ -67,6 +67,7 @@ pub mod untyped {
 pub mod internal {
     use crate::types::{Format, Scalar};
     pub use crate::{
+        bootstrap::is_launched,
         stragglers::recording,
         types::{Algorithm, Tuning},
     };

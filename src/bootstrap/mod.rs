@@ -16,7 +16,10 @@ use crate::{
         roster::{MAX_SIZE, Member, Roster},
     },
     status::Desk,
-    types::settings::{self, Settings},
+    types::{
+        job_name,
+        settings::{self, Settings},
+    },
 };
 use allhands_transports::host;
 use launchers::Launch;
@@ -37,6 +40,11 @@ pub(crate) struct Request {
     joins: bool,
     /// The launcher, and the port on which it leaves this rank to serve the store.
     launcher: Option<(&'static str, Option<u16>)>,
+    /// Whether the job's name is a guess, which processes of another launch may not share.
+    name_is_guessed: bool,
+    /// With a guessed name, the id of the launch that holds all the founders. They check in under
+    /// it, so that two steps of one Slurm job stay apart, while newcomers need only the job's name.
+    founding_launch: Option<String>,
 }
 
 /// The others, as they have been found.
@@ -65,6 +73,12 @@ impl Request {
         // A process that joins has no rank yet, so it needs no launcher to give it one.
         let is_complete = (place.is_some() || joins) && (store.is_some() || url.is_some());
         let launch = if is_complete { None } else { launchers::detect(&settings::variable)? };
+        if place.is_none() && !joins {
+            launchers::refuse_accidental_group_of_one(&settings::variable, launch.as_ref())?;
+        }
+        let name_is_guessed = job.is_none()
+            && settings::variable("ALLHANDS_JOB").is_none()
+            && launch.as_ref().is_none_or(|launch| launch.job.is_none());
         let ((mut rank, mut size), mut launcher) = (place.unwrap_or((0, 1)), None);
         if let Some(Launch { family, store: named, serve, job, all_local, .. }) = &launch {
             (rank, size) = place.or(launch.as_ref().map(|it| (it.rank, it.size))).unwrap_or((0, 1));
@@ -77,8 +91,25 @@ impl Request {
             url = named.clone().filter(|_| serve.is_none() || size > 1);
         }
         settings.job = job.unwrap_or(settings.job);
-        let mut request =
-            Self { rank, size, settings: Arc::new(settings), store: None, joins, launcher };
+        let mut founding_launch = None;
+        if !joins {
+            let enclosing = launchers::enclosing(&settings::variable, size);
+            founding_launch = enclosing.id.filter(|_| name_is_guessed);
+            // An advertised address shows that the user expects peers from elsewhere.
+            if enclosing.all_local && settings.advertise.is_none() {
+                settings.interface.get_or_insert_with(|| "lo".into());
+            }
+        }
+        let mut request = Self {
+            rank,
+            size,
+            settings: Arc::new(settings),
+            store: None,
+            joins,
+            launcher,
+            name_is_guessed,
+            founding_launch,
+        };
         if let Some(url) = url.filter(|_| store.is_none()) {
             let opened = rendezvous::open(&url, request.settings.secret());
             store = Some(opened.map_err(|error| request.explain(error.into()))?);
@@ -103,10 +134,19 @@ impl Request {
         error.during(format_args!("rank {rank} of {size}, by the variables of {family}"))
     }
 
+    /// Where the founders check in, or where a newcomer applies.
+    fn meeting_store(&self) -> Option<Arc<dyn Store>> {
+        let store = self.store.clone()?;
+        Some(match &self.founding_launch {
+            Some(launch) => Arc::new(Prefixed::new(store, launch)),
+            None => store,
+        })
+    }
+
     /// Finds the others, or waits to be admitted by them. What comes with that must be kept until the
     /// group has formed.
     pub async fn meet(&self) -> Result<(Meeting, impl Send + use<>)> {
-        let Self { rank, size, ref settings, ref store, joins, launcher } = *self;
+        let Self { rank, size, ref settings, ref store, joins, launcher, .. } = *self;
         let server = launcher
             .and_then(|(_, port)| port)
             .map(|port| host_store(port, settings))
@@ -130,6 +170,10 @@ impl Request {
             return Err(Error::new(ErrorKind::Setting, text));
         }
         let deadline = Instant::now() + settings.connect_timeout;
+        let advise = |error: Error| {
+            let gave_up = error.kind() == ErrorKind::Connect && Instant::now() >= deadline;
+            if gave_up && self.name_is_guessed { error.advising(job_name::ADVICE) } else { error }
+        };
         loop {
             let runtime = Runtime::start(settings, store.is_some())?;
             let endpoint = runtime.endpoint();
@@ -137,7 +181,7 @@ impl Request {
             let mut member = Member::local(endpoint.contact().clone(), settings);
             member.home = if joins { settings.replaces } else { Some(rank) };
             let arrival = Arrival::new(size, member, settings);
-            let client = store.clone().map(|store| RendezvousClient {
+            let client = self.meeting_store().map(|store| RendezvousClient {
                 endpoint: endpoint.clone(),
                 store,
                 settings: settings.clone(),
@@ -151,7 +195,7 @@ impl Request {
                     ));
                 }
                 Some(client) if joins => {
-                    match endpoint.run(join_queue::apply(client, arrival)).await? {
+                    match endpoint.run(join_queue::apply(client, arrival)).await.map_err(advise)? {
                         Some((roster, former)) => (roster, Some(former)),
                         // An application that came to nothing may yet be in somebody's plan. A new runtime
                         // has a new identity, so they find the old one gone instead of waiting for it.
@@ -159,7 +203,10 @@ impl Request {
                     }
                 }
                 Some(client) if size > 1 => (
-                    endpoint.run(check_in::check_in(client, desk.clone(), rank, arrival)).await?,
+                    endpoint
+                        .run(check_in::check_in(client, desk.clone(), rank, arrival))
+                        .await
+                        .map_err(advise)?,
                     None,
                 ),
                 None if size > 1 => {
@@ -175,6 +222,18 @@ impl Request {
             return Ok((Meeting { runtime, desk, roster, former }, server));
         }
     }
+}
+
+/// Whether this process has been started as a rank. The command asks before it starts ranks of its
+/// own, which may then use `ALLHANDS_STORE`, so here that variable alone is no error.
+pub fn is_launched() -> Result<bool> {
+    if settings::switch(&settings::variable, "ALLHANDS_JOIN")? {
+        return Ok(true);
+    }
+    let launch = launchers::detect(&settings::variable)?;
+    let all_but_store = |name: &str| settings::variable(name).filter(|_| name != "ALLHANDS_STORE");
+    launchers::refuse_accidental_group_of_one(&all_but_store, launch.as_ref())?;
+    Ok(launch.is_some_and(|it| it.size > 1) || settings::variable("ALLHANDS_RANK").is_some())
 }
 
 /// Serves the store for a launcher that names a port and runs nothing on it.

@@ -50,7 +50,8 @@ impl<G> Builder<G> {
         self
     }
 
-    /// The name that keeps this job apart from others in the store (`ALLHANDS_JOB`, else `default`).
+    /// The name that keeps this job apart from others in the store (`ALLHANDS_JOB`, else the
+    /// scheduler's or launcher's id for the job, else `default`).
     pub fn job(self, name: impl Into<String>) -> Self {
         Self { job: Some(name.into()), ..self }
     }

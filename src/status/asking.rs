@@ -170,8 +170,11 @@ pub async fn ask_store(url: &str, job: Option<&str>, query: Query) -> Result<Rep
     let record = match store.wait(&[notice::KEY], notice::DELAY + query.timeout).await {
         Ok(mut values) => values.pop().unwrap_or_default(),
         Err(error) if error.kind() == StoreErrorKind::TimedOut => {
-            let text =
-                format!("no job named {job:?} is running, according to {}", store.location());
+            let text = format!(
+                "no job named {job:?} is running, according to {}. A launcher may have named it, \
+                 as Slurm does with slurm-JOB or slurm-JOB.STEP: give that name as --job or ALLHANDS_JOB",
+                store.location()
+            );
             return Err(Error::new(ErrorKind::Store, text));
         }
         Err(error) => return Err(error.into()),

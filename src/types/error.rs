@@ -96,6 +96,12 @@ impl Error {
         self
     }
 
+    /// Adds what the user can do about it.
+    pub(crate) fn advising(mut self, advice: &str) -> Self {
+        Arc::make_mut(&mut self.0).text = format!("{self}; {advice}");
+        self
+    }
+
     #[cfg(feature = "parameter-server")]
     pub(crate) fn resuming_from(mut self, version: u64) -> Self {
         Arc::make_mut(&mut self.0).resume_from = Some(version);

@@ -5,6 +5,7 @@ mod compression;
 mod data;
 mod element;
 pub(crate) mod error;
+pub(crate) mod job_name;
 mod label;
 mod op;
 mod parts;

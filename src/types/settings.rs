@@ -172,7 +172,7 @@ impl Settings {
             _ => Err("`full` or `lazy`"),
         };
         Ok(Self {
-            job: text("ALLHANDS_JOB").unwrap_or(usual.job),
+            job: text("ALLHANDS_JOB").unwrap_or_else(|| super::job_name::from_launcher(variable)),
             transport: parsed(variable, "ALLHANDS_TRANSPORT", transport)?.unwrap_or_default(),
             interface: text("ALLHANDS_INTERFACE"),
             ports: parsed(variable, "ALLHANDS_PORTS", ports)?,

@@ -11,6 +11,7 @@ mod examples;
 mod failing;
 mod forming;
 mod guest;
+mod launchers;
 mod mailbox;
 mod messages;
 mod mixed;

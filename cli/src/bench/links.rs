@@ -1,7 +1,7 @@
 //! `allhands bench links`: latency and bandwidth between each two hosts, and what is wrong with them.
 
 use crate::{
-    run, setting,
+    run,
     text::{bytes, plain},
 };
 use allhands::internal::links::{Fault, Link, Survey, Tester};
@@ -27,13 +27,12 @@ pub struct Options {
 
 pub fn main(options: &Options) -> Result<ExitCode> {
     ensure!(options.time >= Duration::from_millis(10), "--time must be 10ms or more");
-    let tester = Tester::from_env()?;
-    let launched = tester.size() > 1 || setting("ALLHANDS_RANK").is_some();
-    let ranks = options.ranks.unwrap_or(if launched { tester.size() } else { 2 });
+    let tester = allhands::internal::is_launched()?.then(Tester::from_env).transpose()?;
+    let ranks = options.ranks.unwrap_or(tester.as_ref().map_or(2, Tester::size));
     ensure!(ranks > 1, "it takes two ranks or more to test a link");
-    if !launched {
+    let Some(tester) = tester else {
         return run::main(&run::Options::unprefixed(ranks, crate::again(None)?));
-    }
+    };
     ensure!(ranks == tester.size(), "-n is {ranks}, but the launcher started {}", tester.size());
     let Some(survey) = crate::runtime()?.block_on(tester.run(options.time))? else {
         return Ok(ExitCode::SUCCESS);

@@ -7,7 +7,7 @@ mod sample;
 mod workload;
 
 use crate::{run, setting};
-use allhands::{Op, bf16, blocking::Group, f16};
+use allhands::{Op, bf16, blocking::Group, f16, rendezvous::MemoryStore};
 use anyhow::{Context, Result, ensure};
 use clap::ValueEnum;
 use collective::Collective;
@@ -148,8 +148,11 @@ pub fn main(options: &Options) -> Result<ExitCode> {
     }
     let sizes = options.sizes()?;
     options.apply_settings()?;
-    let mut group = Group::from_env()?;
-    let launched = group.size() > 1 || setting("ALLHANDS_RANK").is_some();
+    let launched = allhands::internal::is_launched()?;
+    let mut group = match launched {
+        true => Group::from_env()?,
+        false => Group::builder(0, 1).interface("lo").connect(MemoryStore::new())?,
+    };
     let ranks = options.ranks.unwrap_or(if launched { group.size() } else { 2 });
     let pairs = options.collectives().contains(&Collective::PingPong);
     ensure!(ranks > 1 || !pairs || options.all, "ping-pong needs two ranks or more");

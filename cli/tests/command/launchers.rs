@@ -46,6 +46,16 @@ fn ranks_meet_in_a_folder_under_open_mpi_slurm_and_kubernetes() {
 }
 
 #[test]
+fn ranks_meet_under_aws_batch_and_a_size_with_no_rank_is_refused() {
+    assert_forms("AWS_BATCH_JOB_NODE_INDEX", "AWS_BATCH_JOB_NUM_NODES=2 ALLHANDS_STORE=meet");
+    let scratch = Scratch::new();
+    expect(1, &mut scratch.launch("env", "WORLD_SIZE=4", "bench")).assert_says("WORLD_SIZE is 4");
+    // With a store and no rank, `bench` is the launcher.
+    let with_store = expect(0, &mut scratch.launch("env", "ALLHANDS_STORE=meet", "bench"));
+    assert_eq!(with_store.json()["ranks"], 2);
+}
+
+#[test]
 fn the_variables_of_a_kubernetes_service_named_allhands_are_no_misspellings() {
     let scratch = Scratch::new();
     let service = "ALLHANDS_SERVICE_HOST=127.0.0.1 ALLHANDS_SERVICE_PORT=80 \

@@ -12,7 +12,9 @@ def form(options: Any, world: _core.Handle | None) -> _core.Handle:
     ranks, seconds = options.global_ranks_in_group, options.timeout.total_seconds()
     if ranks and world is not None:
         return world.subgroup(ranks).within(seconds)
-    settings = {"timeout": seconds, "connect_timeout": seconds, "interface": _interface()}
+    # Torch's store serves this group alone. A scheduler's name would only split a world that spans several of its jobs.
+    job = os.environ.get("ALLHANDS_JOB", "").strip() or "default"
+    settings = {"job": job, "timeout": seconds, "connect_timeout": seconds, "interface": _interface()}
     store = _Store(options.store)
     try:
         return _core.form(Error, True, (options.group_rank, options.group_size), store, False, settings)

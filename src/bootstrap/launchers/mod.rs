@@ -1,6 +1,7 @@
 //! Reads this process's place in its job from the variables that launchers set.
 
 mod addresses;
+mod alone;
 mod ancestry;
 mod local;
 mod nesting;
@@ -22,7 +23,17 @@ pub(crate) struct Launch {
     pub store: Option<String>,
     /// Rank 0 must host the HTTP store on this port while the group forms; `store` points at it.
     pub serve: Option<u16>,
+    /// `None` leaves the job the name that it has in the settings.
     pub job: Option<String>,
+    /// Whether the launcher says that every rank is on this host.
+    pub all_local: bool,
+}
+
+/// A launch whose processes are the ranks of a group that the program has numbered itself.
+#[derive(Debug, Default, PartialEq, Eq)]
+pub(crate) struct Enclosing {
+    /// What tells it from other launches, such as the other steps of a Slurm job.
+    pub id: Option<String>,
     /// Whether the launcher says that every rank is on this host.
     pub all_local: bool,
 }
@@ -45,7 +56,10 @@ struct Family {
     scheduler: bool,
     /// Whether the variables show a launcher of the kind that is run inside this later family.
     nests: fn(&Variables, &Family) -> bool,
-    job: fn(&Variables, &Launch) -> Option<String>,
+    /// The launch's id, given whether all of its ranks are on one host.
+    job: fn(&Variables, bool) -> Option<String>,
+    /// Whether a launch of the first size is taken to hold all of a group of the second.
+    encloses: fn(usize, usize) -> bool,
     /// Sets `store`, and `serve` if the launcher runs no store of its own.
     meet: fn(&Variables, &mut Launch) -> Outcome<()>,
 }
@@ -60,6 +74,8 @@ const ALLHANDS: Family = Family {
     scheduler: false,
     nests: |_, outer| outer.scheduler,
     job: |_, _| None,
+    // A group of another size may span several launches, and a group of one may grow.
+    encloses: |launched, size| launched == size && size > 1,
     meet: |_, _| Err(NO_STORE.to_owned()),
 };
 
@@ -92,6 +108,8 @@ const FAMILIES: [Family; 10] = [
         // A pod or a script sets RANK too, for all that runs in it, but has no use for these.
         nests: |variables, _| variables.any(&["TORCHELASTIC_RUN_ID", "LOCAL_RANK"]),
         job: |variables, _| variables.get("TORCHELASTIC_RUN_ID").filter(|id| id != "none"),
+        // The world of a PyTorch program holds all of its process groups.
+        encloses: |launched, size| size <= launched,
         meet: meet_under_torchrun,
         ..ALLHANDS
     },
@@ -116,8 +134,8 @@ const FAMILIES: [Family; 10] = [
         rank: "OMPI_COMM_WORLD_RANK",
         size: "OMPI_COMM_WORLD_SIZE",
         all_local: |variables, size| variables.number("OMPI_COMM_WORLD_LOCAL_SIZE") == Ok(size),
-        job: |variables, launch| {
-            let from_process = || launch.all_local.then(|| local::job("OMPI_COMM_WORLD_RANK"));
+        job: |variables, all_local| {
+            let from_process = || all_local.then(|| local::job("OMPI_COMM_WORLD_RANK"));
             variables.get("PMIX_NAMESPACE").or_else(from_process)
         },
         meet: meet_under_mpi,
@@ -134,7 +152,7 @@ const FAMILIES: [Family; 10] = [
                 || variables.get("PMI_RANK") != variables.get(SLURM.rank)
                 || variables.get("PMI_SIZE") != variables.get(SLURM.size)
         },
-        job: |_, launch| launch.all_local.then(|| local::job("PMI_RANK")),
+        job: |_, all_local| all_local.then(|| local::job("PMI_RANK")),
         meet: meet_under_mpi,
         ..ALLHANDS
     },
@@ -144,7 +162,7 @@ const FAMILIES: [Family; 10] = [
         rank: "PMI_ID",
         all_local: |variables, size| variables.number("MPI_LOCALNRANKS") == Ok(size),
         applies: |variables| variables.get("PMI_PORT").is_some() && !variables.any(&["PMI_RANK"]),
-        job: |_, launch| launch.all_local.then(|| local::job("PMI_ID")),
+        job: |_, all_local| all_local.then(|| local::job("PMI_ID")),
         meet: meet_under_mpi,
         ..ALLHANDS
     },
@@ -159,6 +177,48 @@ const FAMILIES: [Family; 10] = [
     Family { name: "Kubernetes", rank: "JOB_COMPLETION_INDEX", scheduler: true, ..ALLHANDS },
 ];
 
+/// These count only when no launcher above has started the process. Most start one process on each
+/// node, which often runs another launcher, and Slurm imitates the variables of Cray's two.
+const LAST_RESORTS: [Family; 9] = [
+    Family {
+        name: "Flux",
+        all_local: |variables, _| variables.number("FLUX_JOB_NNODES") == Ok(1),
+        job: |variables, _| Some(format!("flux-{}", variables.get("FLUX_JOB_ID")?)),
+        ..scheduler("FLUX_TASK_RANK", "FLUX_JOB_SIZE")
+    },
+    Family {
+        name: "MVAPICH",
+        rank: "MV2_COMM_WORLD_RANK",
+        size: "MV2_COMM_WORLD_SIZE",
+        ..ALLHANDS
+    },
+    Family { name: "jsrun", rank: "JSM_NAMESPACE_RANK", size: "JSM_NAMESPACE_SIZE", ..ALLHANDS },
+    // Cray's launchers tell the size only to an MPI library, so the user must.
+    Family {
+        name: "Cray PALS",
+        rank: "PALS_RANKID",
+        job: |variables, _| Some(format!("pals-{}", variables.get("PALS_APID")?)),
+        ..ALLHANDS
+    },
+    Family {
+        name: "Cray ALPS",
+        rank: "ALPS_APP_PE",
+        job: |variables, _| Some(format!("alps-{}", variables.get("ALPS_APP_ID")?)),
+        ..ALLHANDS
+    },
+    Family { name: "SkyPilot", ..scheduler("SKYPILOT_NODE_RANK", "SKYPILOT_NUM_NODES") },
+    Family { name: "SageMaker", ..scheduler("SM_CURRENT_HOST_RANK", "SM_HOST_COUNT") },
+    Family { name: "LeaderWorkerSet", ..scheduler("LWS_WORKER_INDEX", "LWS_GROUP_SIZE") },
+    Family {
+        name: "AWS Batch",
+        ..scheduler("AWS_BATCH_JOB_NODE_INDEX", "AWS_BATCH_JOB_NUM_NODES")
+    },
+];
+
+const fn scheduler(rank: &'static str, size: &'static str) -> Family {
+    Family { rank, size, scheduler: true, ..ALLHANDS }
+}
+
 const NO_STORE: &str =
     "set ALLHANDS_STORE to a store's URL, or to a folder that every rank can reach";
 
@@ -169,14 +229,40 @@ pub(crate) fn detect(variable: &dyn Fn(&str) -> Option<String>) -> crate::Result
     detect_among(&Variables(variable), ancestors)
 }
 
+/// Fails if `launch`, as [`detect`] gave it, makes this process a group of one although some
+/// variable says that it has peers.
+pub(crate) fn refuse_accidental_group_of_one(
+    variable: &dyn Fn(&str) -> Option<String>,
+    launch: Option<&Launch>,
+) -> crate::Result<()> {
+    alone::check(&Variables(variable), launch)
+}
+
+/// What the launchers say of a group of `size` ranks that the program has numbered itself. It
+/// cannot fail, because such a program needs no launcher.
+pub(crate) fn enclosing(variable: &dyn Fn(&str) -> Option<String>, size: usize) -> Enclosing {
+    let variables = &Variables(variable);
+    let mut found = Enclosing::default();
+    for family in FAMILIES.iter().chain(&LAST_RESORTS).filter(|it| it.is_present(variables)) {
+        let Ok(launched) = variables.number(family.size) else { continue };
+        if (family.encloses)(launched, size) {
+            let all_local = (family.all_local)(variables, launched);
+            found.id = found.id.or_else(|| (family.job)(variables, all_local));
+            found.all_local |= all_local;
+        }
+    }
+    found
+}
+
 fn detect_among(
     variables: &Variables,
     ancestors: impl Iterator<Item = ancestry::Environment>,
 ) -> crate::Result<Option<Launch>> {
-    let started = |f: &&Family| variables.get(f.rank).is_some() && (f.applies)(variables);
-    let present: Vec<_> = FAMILIES.iter().filter(started).collect();
-    let innermost = nesting::innermost(&present, variables, ancestors);
-    let Some(family) = innermost.map_err(|text| Error::new(ErrorKind::Setting, text))? else {
+    let is_present = |family: &&Family| family.is_present(variables);
+    let present: Vec<_> = FAMILIES.iter().filter(is_present).collect();
+    let innermost = nesting::innermost(&present, variables, ancestors)
+        .map_err(|text| Error::new(ErrorKind::Setting, text))?;
+    let Some(family) = innermost.or_else(|| LAST_RESORTS.iter().find(is_present)) else {
         if variables.get(ALLHANDS.size).is_none() {
             return Ok(None);
         }
@@ -191,6 +277,10 @@ fn detect_among(
 }
 
 impl Family {
+    fn is_present(&self, variables: &Variables) -> bool {
+        variables.get(self.rank).is_some() && (self.applies)(variables)
+    }
+
     fn read(&self, variables: &Variables) -> Outcome<Launch> {
         let (rank, size) = (variables.number(self.rank)?, variables.number(self.size)?);
         if rank >= size {
@@ -203,7 +293,7 @@ impl Family {
         let store = variables.get("ALLHANDS_STORE");
         let mut launch =
             Launch { family: self.name, rank, size, store, serve: None, job: None, all_local };
-        launch.job = variables.get("ALLHANDS_JOB").or_else(|| (self.job)(variables, &launch));
+        launch.job = variables.get("ALLHANDS_JOB").or_else(|| (self.job)(variables, all_local));
         if launch.store.is_none() && size > 1 {
             (self.meet)(variables, &mut launch)?;
         }
@@ -228,10 +318,17 @@ impl Launch {
         self.serve = Some(port);
     }
 
+    /// Meets at a store that the launcher runs for this launch alone. No name is needed there, and
+    /// the scheduler's could split a launch that spans several of its jobs.
+    fn meet_at_launcher(&mut self, url: String) {
+        self.store = Some(url);
+        self.job.get_or_insert_with(|| "default".to_owned());
+    }
+
     /// Meets in this user's folder on this host.
     fn meet_locally(&mut self, variables: &Variables) -> Outcome<()> {
-        let temporary = variables.get("TMPDIR");
-        self.store = Some(local::folder(temporary.as_deref().unwrap_or("/tmp"))?);
+        let (temporary, home) = (variables.get("TMPDIR"), variables.get("HOME"));
+        self.store = Some(local::folder(temporary.as_deref().unwrap_or("/tmp"), home.as_deref())?);
         Ok(())
     }
 }
@@ -240,7 +337,7 @@ fn meet_under_torchrun(variables: &Variables, launch: &mut Launch) -> Outcome<()
     let (host, port) = (variables.host("MASTER_ADDR")?, variables.port("MASTER_PORT")?);
     let agent = variables.get("TORCHELASTIC_USE_AGENT_STORE");
     if agent.is_some_and(|value| value.eq_ignore_ascii_case("true")) {
-        launch.store = Some(format!("tcp://{host}:{port}"));
+        launch.meet_at_launcher(format!("tcp://{host}:{port}"));
     } else {
         launch.meet_at_rank_zero(&host, port);
     }
@@ -249,7 +346,8 @@ fn meet_under_torchrun(variables: &Variables, launch: &mut Launch) -> Outcome<()
 
 fn meet_under_horovod(variables: &Variables, launch: &mut Launch) -> Outcome<()> {
     let host = variables.host("HOROVOD_GLOO_RENDEZVOUS_ADDR")?;
-    launch.store = Some(addresses::http(&host, variables.port("HOROVOD_GLOO_RENDEZVOUS_PORT")?));
+    launch
+        .meet_at_launcher(addresses::http(&host, variables.port("HOROVOD_GLOO_RENDEZVOUS_PORT")?));
     Ok(())
 }
 

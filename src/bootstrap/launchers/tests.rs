@@ -166,6 +166,73 @@ fn half_a_launch_is_an_error_that_names_the_variable_and_the_family() {
     assert_refused(&format!("MASTER_ADDR=a/b@c; {TORCH}"), &["MASTER_ADDR", "a/b@c"]);
 }
 
+/// What `from_env` says when nothing but these variables gives it a place.
+fn check_alone(environment: &str) -> crate::Result<()> {
+    let (launch, environment) = (from(environment)?, parse(environment));
+    refuse_accidental_group_of_one(&|name| environment.get(name).cloned(), launch.as_ref())
+}
+
+#[test]
+fn a_variable_that_speaks_of_peers_is_named_when_no_rank_is_given() {
+    let one_task = "SLURM_PROCID=0; SLURM_STEP_NUM_TASKS=1";
+    for (environment, variable) in [
+        ("WORLD_SIZE=4", "WORLD_SIZE is 4, but RANK is not set"),
+        (&format!("{one_task}; WORLD_SIZE=4"), "WORLD_SIZE"),
+        ("ALLHANDS_STORE=redis://:hunter2@head", "ALLHANDS_STORE"),
+        ("AWS_BATCH_JOB_NUM_NODES=4", "AWS_BATCH_JOB_NUM_NODES"),
+        ("LWS_GROUP_SIZE=4", "LWS_GROUP_SIZE"),
+        ("ALPS_APP_PE=2", "ALPS_APP_PE"),
+        ("PALS_RANKID=0", "PALS_RANKID"),
+        ("OMPI_COMM_WORLD_SIZE=2", "OMPI_COMM_WORLD_SIZE"),
+        ("PET_NNODES=1:4", "PET_NNODES"),
+        ("SKYPILOT_NODE_RANK=0; SKYPILOT_NUM_NODES=2", "ALLHANDS_STORE"),
+    ] {
+        let error = check_alone(environment).expect_err(environment);
+        assert_eq!(error.kind(), ErrorKind::Setting);
+        let text = error.to_string();
+        assert!(text.contains(variable) && !text.contains("hunter2"), "{text}");
+    }
+    for environment in [
+        "",
+        "WORLD_SIZE=1; LWS_GROUP_SIZE=1",
+        "ALLHANDS_RANK=0; ALLHANDS_SIZE=1; WORLD_SIZE=4; ALLHANDS_STORE=/shared",
+        &format!("{one_task}; {SHARED}"),
+        &format!("{STEP}; {SHARED}; WORLD_SIZE=4"),
+    ] {
+        check_alone(environment).expect(environment);
+    }
+}
+
+#[test]
+fn a_launcher_of_last_resort_gives_the_place_unless_another_runs_inside_it() {
+    for (variables, family) in [
+        ("AWS_BATCH_JOB_NODE_INDEX=2; AWS_BATCH_JOB_NUM_NODES=4", "AWS Batch"),
+        ("LWS_WORKER_INDEX=2; LWS_GROUP_SIZE=4", "LeaderWorkerSet"),
+        ("FLUX_TASK_RANK=2; FLUX_JOB_SIZE=4", "Flux"),
+        ("ALPS_APP_PE=2; ALLHANDS_SIZE=4", "Cray ALPS"),
+    ] {
+        assert_place(launch(&format!("{variables}; {SHARED}")), family, 2, 4);
+        assert_place(launch(&format!("{variables}; {TORCH}")), "torchrun", 1, 4);
+    }
+}
+
+#[test]
+fn a_launch_encloses_a_group_of_its_own_size_and_torchrun_any_smaller_one() {
+    let found = |environment: &str, size| {
+        let environment = parse(environment);
+        let Enclosing { id, all_local } = enclosing(&|name| environment.get(name).cloned(), size);
+        (id, all_local)
+    };
+    let step = format!("{STEP}; SLURM_STEP_ID=3; SLURM_STEP_NUM_NODES=1");
+    assert_eq!(found(&step, 4), (Some("slurm-77.3".to_owned()), true));
+    assert_eq!(found(&format!("{step}; {TORCH}"), 4), (Some("slurm-77.3".to_owned()), true));
+    assert_eq!([found(&step, 2), found(&step, 8)], [(None, false), (None, false)]);
+    assert_eq!(found(&format!("SLURM_STEP_NUM_TASKS=1; {step}"), 1), (None, false));
+    let one_host = format!("{TORCH}; LOCAL_WORLD_SIZE=4");
+    assert_eq!([2, 4, 8].map(|size| found(&one_host, size).1), [true, true, false]);
+    assert!(!found(&format!("{TORCH}; LOCAL_WORLD_SIZE=2"), 2).1);
+}
+
 #[test]
 fn a_single_rank_needs_no_store() {
     assert!(launch("ALLHANDS_RANK=0; ALLHANDS_SIZE=1").store.is_none());
@@ -230,6 +297,11 @@ fn mpi_ranks_on_one_host_meet_in_a_private_folder() {
     fs::remove_dir(&folder).unwrap();
     symlink(temporary.path(), &folder).unwrap();
     assert_refused(&mpich, &[&folder, "private"]);
+
+    let home = tempfile::tempdir().unwrap();
+    let spare = launch(&format!("{mpich}; HOME={}", home.path().display())).store.unwrap();
+    assert!(spare.starts_with(home.path().to_str().unwrap()), "{spare}");
+    assert_eq!(fs::metadata(&spare).unwrap().permissions().mode() & 0o777, 0o700);
 }
 
 #[test]

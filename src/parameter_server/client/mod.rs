@@ -133,7 +133,11 @@ impl Caller {
             let end = predecessor.map_or(deadline, |_| deadline.max(self.clock.now() + MARGIN));
             let cause = match self.record(server, end).await? {
                 None if group > 0 => format!("job {job:?} has none in a group {group}"),
-                None => format!("job {job:?} has no such server in {}", self.store.location()),
+                None => format!(
+                    "job {job:?} has no such server in {}; {}",
+                    self.store.location(),
+                    crate::types::job_name::ADVICE
+                ),
                 Some(contact) if predecessor.is_some_and(|it| it.id() == contact.id) => {
                     "no other process has taken its place".into()
                 }
