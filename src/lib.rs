@@ -74,7 +74,9 @@ pub mod internal {
 
     /// Asking a running job what it is doing.
     pub mod status {
-        pub use crate::status::{Call, Health, Presence, Query, Rank, Report, ask_host, ask_store};
+        pub use crate::status::{
+            Call, Health, LAUNCHERS, Presence, Query, Rank, Report, ask_host, ask_store,
+        };
     }
 
     /// Testing the links between hosts.

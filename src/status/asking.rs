@@ -1,6 +1,6 @@
 //! The asker's side: finding ranks, on this host or through a store.
 
-use super::{Census, Findings, Question, Report, SERVICE, Terms, notice, put};
+use super::{Census, Findings, Question, Report, SERVICE, Terms, nodes, notice, put};
 use crate::{
     Error, ErrorKind, Result,
     rendezvous::{self, Prefixed, Store, StoreErrorKind},
@@ -80,7 +80,7 @@ async fn canvass(sockets: &[u64], job: Option<&str>, query: Query, patience: Dur
     while !(unknown.is_empty() && counting.is_empty()) {
         let (name, outcome) = tokio::select! {
             Some((name, outcome)) = introducing.next() => (name, outcome.map(|(its_job, key)| {
-                if job.is_none_or(|job| job == its_job) && unknown.contains(&name) {
+                if job.is_none_or(|job| job == nodes::job_of(&its_job)) && unknown.contains(&name) {
                     jobs.entry(key).and_modify(|spares| spares.push(name)).or_insert_with(|| {
                         counting.push(count(name, key));
                         Vec::new()
@@ -156,9 +156,11 @@ pub async fn ask_host(pid: Option<u32>, job: Option<&str>, query: Query) -> Resu
         let text = "a rank on this host takes no more questions, so it has long been stopped";
         return Err(Error::new(ErrorKind::Timeout, text));
     }
-    let reports = found.censuses.into_iter().map(|(_, census)| Report::new(census, query));
+    let censuses = found.censuses.into_iter().map(|(_, census)| census).collect();
+    let mut reports = nodes::reports(censuses, query)?;
     let mute = Vec::from_iter(found.mute.into_iter().map(|(name, cause)| (pids[&name], cause)));
-    reports.chain(Report::of_mute(&mute).map(Ok)).collect()
+    reports.extend(Report::of_mute(&mute));
+    Ok(reports)
 }
 
 /// Reports on the job that has left its record in the store at `url`. The environment gives the

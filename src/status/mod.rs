@@ -6,6 +6,7 @@
 mod asking;
 mod census;
 mod desk;
+mod nodes;
 mod notice;
 mod report;
 
@@ -14,6 +15,7 @@ pub(crate) use notice::Notice;
 
 pub use crate::monitor::Health;
 pub use asking::{Query, ask_host, ask_store};
+pub use nodes::LAUNCHERS;
 pub use report::{Call, Presence, Rank, Report, fuzz};
 
 use crate::{

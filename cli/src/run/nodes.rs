@@ -1,7 +1,7 @@
 //! Keeps the launchers of a job's nodes in step, through a group of their own.
 
 use super::{Failure, Options, Venue, torchrun};
-use allhands::{Group, Transport};
+use allhands::{Group, Transport, internal::status::LAUNCHERS};
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 use std::time::{Duration, Instant};
@@ -71,7 +71,7 @@ impl Nodes {
         let builder = Group::builder(options.node(), options.nodes);
         let builder = if options.encrypt { builder.encrypt(true) } else { builder };
         let mut group = builder
-            .job(format!("{}/launchers", venue.job))
+            .job(format!("{}{LAUNCHERS}", venue.job))
             .secret(&venue.secret)
             .transport(Transport::Tcp)
             .timeout(CALL_TIMEOUT)
@@ -79,6 +79,7 @@ impl Nodes {
             .min_size(1)
             .connect(venue.store.as_str())
             .await
+            .map_err(name_nodes)
             .context(CONTEXT)?;
         let all: Vec<Layout> = group.allgather_values(&mine).await.context(CONTEXT)?;
         let master_host = torchrun::master_host(group.addresses(0)).await;
@@ -135,6 +136,15 @@ impl Nodes {
                 }
             }
         }
+    }
+}
+
+/// The launchers' group blames ranks, which the user knows as nodes.
+fn name_nodes(error: allhands::Error) -> anyhow::Error {
+    let nodes = Vec::from_iter(error.culprits().iter().map(|node| format!("node {node}")));
+    match nodes.is_empty() {
+        true => error.into(),
+        false => anyhow::Error::from(error).context(format!("look at {}", nodes.join(", "))),
     }
 }
 

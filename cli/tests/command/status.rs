@@ -313,6 +313,42 @@ fn the_launcher_gives_the_verdict_on_a_long_wait_and_when_it_is_told_to_stop() {
 }
 
 #[test]
+fn a_job_of_several_nodes_gets_one_verdict_which_names_a_missing_node() {
+    let scratch = Scratch::new();
+    // Rank 1 never starts its program, so the job hangs while its launchers are healthy.
+    let script = r#"echo $PPID > launcher$R; [ $R = 1 ] && exec sleep 600; bench"#;
+    let node = |node: usize| {
+        let options = format!("-n 1 --nodes 2 --node-rank {node} --store meet --job two");
+        let settings = [("ALLHANDS_SECRET", "open sesame"), ("ALLHANDS_LIVENESS_TIMEOUT", "10m")];
+        start(scratch.run(&options, script).envs(settings))
+    };
+    let await_verdict = |words: &str| {
+        eventually(words, || {
+            let output = status(&scratch, "--json --job two").output().unwrap();
+            let text = String::from_utf8(output.stdout).unwrap();
+            (text.contains(words) && text.contains("stuck")).then_some(())
+        });
+    };
+    let first = node(0);
+    await_verdict("node 1 has not checked in");
+    let second = node(1);
+    await_verdict("rank 1 has not checked in");
+    let launcher = scratch.line("launcher0");
+    let output = expect(3, &mut status(&scratch, &format!("--json --pid {launcher}")));
+    assert_eq!(output.stdout.lines().count(), 1, "{}", output.stdout);
+
+    second.signal(Signal::STOP);
+    await_verdict("node 1 (");
+    second.signal(Signal::CONT);
+    await_verdict("rank 1 has not checked in");
+
+    first.signal(Signal::INT);
+    let stderr = first.expect(130).stderr;
+    let verdicts = Vec::from_iter(stderr.lines().filter(|line| line.contains("told to stop: ")));
+    assert!(matches!(verdicts[..], [only] if only.contains("rank 1 has not")), "{stderr}");
+}
+
+#[test]
 fn a_process_that_is_no_rank_and_a_store_with_no_job_are_errors() {
     let scratch = Scratch::new();
     expect(1, &mut status(&scratch, "--pid 4999999")).assert_says("there is no process 4999999");
