@@ -6,15 +6,39 @@ use anyhow::{Context, Result};
 use std::ffi::OsString;
 use std::fs::{self, File};
 use std::io::{self, BufWriter, Write};
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::Path;
 use tempfile::TempDir;
 
 /// Finds out before a long job, not after it, that the trace cannot be written.
 pub fn check_destination(options: &Options) -> Result<()> {
     if let Some(path) = options.trace.as_ref().filter(|_| options.node() == 0) {
-        File::options().append(true).create(true).open(path).with_context(|| unwritable(path))?;
+        open_trace(path).with_context(|| unwritable(path))?;
     }
     Ok(())
+}
+
+/// Opens the trace's file as it is, or makes it private. A user who wants to share it makes it first.
+fn open_trace(path: &Path) -> io::Result<File> {
+    // In a folder such as /tmp, anyone could have put a file or a link there to get the trace.
+    let folder = path.parent().filter(|it| !it.as_os_str().is_empty()).unwrap_or(Path::new("."));
+    let is_shared = fs::metadata(folder)?.mode() & 0o002 != 0;
+    let check_owner = |found: fs::Metadata| {
+        // Root owns /dev/stdout and the like, and could read the trace anyway.
+        if is_shared && ![0, rustix::process::geteuid().as_raw()].contains(&found.uid()) {
+            return Err(io::Error::other("another user has made that name in a shared folder"));
+        }
+        Ok(())
+    };
+    let mut options = File::options();
+    options.write(true).mode(0o600);
+    match options.clone().create_new(true).open(path) {
+        Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {
+            check_owner(fs::symlink_metadata(path)?)?;
+            options.create(true).truncate(false).open(path)
+        }
+        made => made,
+    }
 }
 
 fn unwritable(path: &Path) -> String {
@@ -23,8 +47,9 @@ fn unwritable(path: &Path) -> String {
 
 /// Makes the folder, and tells the ranks of it.
 pub fn prepare(environment: &mut Vec<(&'static str, OsString)>) -> Result<TempDir> {
-    let folder =
-        TempDir::with_prefix("allhands-").context("cannot make a folder for the records")?;
+    let private = fs::Permissions::from_mode(0o700);
+    let folder = tempfile::Builder::new().prefix("allhands-").permissions(private).tempdir();
+    let folder = folder.context("cannot make a folder for the records")?;
     environment.push(("ALLHANDS_RECORD", folder.path().into()));
     environment.push(("ALLHANDS_STRAGGLERS", "1".into()));
     Ok(folder)
@@ -46,7 +71,11 @@ pub async fn finish(options: &Options, folder: &Path, nodes: &mut Nodes) -> Resu
     }
     if let Some(path) = &options.trace {
         let write = || {
-            let mut file = BufWriter::new(File::create(path)?);
+            let file = open_trace(path)?;
+            if file.metadata()?.is_file() {
+                file.set_len(0)?;
+            }
+            let mut file = BufWriter::new(file);
             recording::trace(folder, &mut file)?;
             file.flush()
         };

@@ -165,6 +165,32 @@ fn a_failed_job_still_gives_its_report_and_trace() {
 }
 
 #[test]
+fn the_trace_and_the_folder_of_records_are_private() {
+    use std::os::unix::fs::MetadataExt;
+    let scratch = Scratch::new();
+    let script = r#"bench barrier > /dev/null; ls -ld "$ALLHANDS_RECORD" | cut -c 1-10"#;
+    let output = expect(0, &mut scratch.run("-n 1 --no-prefix --trace trace.json", script));
+    assert_eq!(output.sorted_lines(), ["drwx------"]);
+    assert_eq!(fs::metadata(scratch.path("trace.json")).unwrap().mode() & 0o777, 0o600);
+}
+
+#[test]
+#[ignore = "needs root, to give a file to another user: run .ci/test-launchers"]
+fn no_trace_goes_to_a_name_that_another_user_has_made_in_a_shared_folder() {
+    use std::os::unix::fs::{PermissionsExt, lchown, symlink};
+    let scratch = Scratch::new();
+    fs::create_dir(scratch.path("shared")).unwrap();
+    fs::set_permissions(scratch.path("shared"), fs::Permissions::from_mode(0o1777)).unwrap();
+    fs::write(scratch.path("shared/file"), "").unwrap();
+    symlink(scratch.path("elsewhere"), scratch.path("shared/link")).unwrap();
+    for name in ["shared/file", "shared/link"] {
+        lchown(scratch.path(name), Some(65534), None).unwrap();
+        expect(1, &mut scratch.run(&format!("-n 1 --trace {name}"), "true"))
+            .assert_says("another user has made that name");
+    }
+}
+
+#[test]
 fn mistakes_are_refused_with_their_cause() {
     for (args, status, cause) in [
         ("-n 2 --max-restarts 9 ./absent", 127, "cannot start ./absent"),
