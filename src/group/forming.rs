@@ -102,7 +102,8 @@ impl Group {
         let is_new = |&rank: &usize| former.is_some_and(|former| former.get(rank) == Some(&None));
         let newcomers = (0..roster.members.len()).filter(is_new).collect();
         let leaders = (0..roster.members.len()).collect();
-        let monitor = Monitor::new(endpoint.clone(), roster, rank, former.is_none());
+        let connect_timeout = former.is_none().then_some(context.settings.connect_timeout);
+        let monitor = Monitor::new(endpoint.clone(), roster, rank, connect_timeout);
         let membership = Membership::of_job(monitor, newcomers);
         context.desk.follow(&membership.monitor);
         Ok(Self::new(ProcessContext { leaders, ..context }, membership))

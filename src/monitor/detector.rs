@@ -277,6 +277,9 @@ impl Detector {
                     PATIENCE.max(gossip.liveness() / 4)
                 }
             }
+            // All ranks run out of time together, and one that cannot dial a peer knows more than
+            // the survey shows. Its verdict gets time to arrive.
+            Question::Overdue(..) if self.starting && mute.is_empty() => PATIENCE,
             _ if mute.is_empty() => Duration::ZERO,
             _ if inquiry.survey.is_multiple_of(2) => PATIENCE / 2,
             Question::Silence => PATIENCE,

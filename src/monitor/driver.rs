@@ -48,6 +48,7 @@ pub(crate) struct Monitor {
     /// The group that this job's first replaces, which passes on its decision until that has formed.
     pub(super) predecessor: Mutex<Option<Arc<Membership>>>,
     started: Instant,
+    connect_timeout: Option<Duration>,
     reschedule: Notify,
     changed: Notify,
     closed: SetOnce<()>,
@@ -62,16 +63,16 @@ pub(super) struct State {
 }
 
 impl Monitor {
-    /// `starting` says whether this is the job's first roster. Nothing runs before [`run`](Self::run).
+    /// Only the job's first roster has a `connect_timeout`. Nothing runs before [`run`](Self::run).
     pub fn new(
         endpoint: Arc<Endpoint>,
         roster: Arc<Roster>,
         rank: usize,
-        starting: bool,
+        connect_timeout: Option<Duration>,
     ) -> Arc<Self> {
         let (size, started) = (roster.members.len(), Instant::now());
         let liveness = roster.members.iter().map(|it| it.liveness).fold(FOREVER, Duration::min);
-        let machine = Machine::new(rank, size, liveness, starting);
+        let machine = Machine::new(rank, size, liveness, connect_timeout.is_some());
         Arc::new(Self {
             roster,
             rank,
@@ -89,6 +90,7 @@ impl Monitor {
             }),
             predecessor: Mutex::new(None),
             started,
+            connect_timeout,
             reschedule: Notify::new(),
             changed: Notify::new(),
             closed: SetOnce::new(),
@@ -100,6 +102,16 @@ impl Monitor {
         self.spawn(self.clone().accept(self.endpoint.tcp.open(self.service())));
         let monitor = self.clone();
         self.spawn(async move { monitor.fail_for_want_of(&monitor.endpoint.exhausted().await) });
+    }
+
+    /// How long a dial may take that allows for a slow peer. While a job starts, the first dials end
+    /// well before the connect timeout, so that the verdict can say which address gave no answer.
+    pub(super) fn dial_patience(&self) -> Duration {
+        let usual = self.liveness.max(Duration::from_secs(20));
+        match self.connect_timeout {
+            Some(timeout) if self.started.elapsed() < timeout / 4 => usual.min(timeout / 2),
+            _ => usual,
+        }
     }
 
     pub(super) fn service(&self) -> ServiceId {

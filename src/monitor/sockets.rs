@@ -175,7 +175,7 @@ impl Monitor {
     ) {
         let whole = &self.roster.members[peer].contact;
         let contact = address.map_or_else(|| whole.clone(), |address| whole.at(address));
-        let deadline = Instant::now() + limit.unwrap_or(self.liveness.max(Duration::from_secs(20)));
+        let deadline = Instant::now() + limit.unwrap_or_else(|| self.dial_patience());
         let dialled =
             Box::pin(self.endpoint.dial_once(&contact, self.service(), self.rank, deadline)).await;
         let how = match &dialled {

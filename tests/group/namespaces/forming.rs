@@ -97,6 +97,22 @@ fn a_rank_whose_firewall_drops_is_unreachable_and_has_not_exited() {
 
 #[test]
 #[ignore = "needs network namespaces: run .ci/test-namespaces"]
+fn a_connect_timeout_that_is_shorter_than_a_dial_still_gives_the_address() {
+    for (hosts, seconds) in [(&[0, 1][..], 2), (&[0, 1, 2], 3), (&[0, 1, 2, 3], 2)] {
+        across(hosts).liveness(30).run_unformed(|scene| {
+            let others = Vec::from_iter(hosts.iter().copied().filter(|&host| host != 1));
+            scene.change(|network| drop(network.block_one_way(Block::DropSyns, &others, &[1])));
+            let builder = scene.builder().ports(7000..=7000);
+            let builder = builder.connect_timeout(std::time::Duration::from_secs(seconds));
+            let error = failure(builder.blocking().connect(scene.rank.store()));
+            assert_explains(&error, &format!("{}:7000", address(1)), &["timed out"]);
+            assert_eq!(error.culprits(), [1], "{error}");
+        });
+    }
+}
+
+#[test]
+#[ignore = "needs network namespaces: run .ci/test-namespaces"]
 fn a_rank_whose_firewall_rejects_is_unreachable_and_has_not_exited() {
     behind_a_firewall(Block::Refuse, &["Connection refused"]);
 }
