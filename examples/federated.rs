@@ -1,5 +1,5 @@
 //! Federated averaging on loopback: ten clients, of which each round takes the first seven.
-//! One client is slow and one stops, and neither holds the others up.
+//! One client is slow and one stops, and neither holds up the others or the end of the job.
 //!
 //! Run it with `cargo run --release --example federated`.
 
@@ -103,6 +103,9 @@ async fn main() -> Result<()> {
         let log = client.await??;
         all.models.extend(log.models);
         all.counted.extend(log.counted);
+    }
+    for server in &servers {
+        server.finished().await?;
     }
     (0..ROUNDS).try_for_each(|round| check(&all, round))
 }

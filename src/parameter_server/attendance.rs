@@ -9,7 +9,7 @@ pub(super) enum Presence {
     #[default]
     Expected,
     Connected,
-    /// Its link has closed, and it still has time to open another.
+    /// Its link has closed or was reset, and it still has time to open another.
     Lapsed,
     /// It is gone or silent, and there is still time for another process to take its place.
     Vacant,
@@ -21,6 +21,8 @@ pub(super) enum Presence {
 struct Place {
     presence: Presence,
     completed: bool,
+    /// It had completed and gone when the job went back to a checkpoint.
+    has_left: bool,
     /// Tells a worker from a later process with the same number.
     session: u64,
     /// Counts its links, so that news of an old one is ignored.
@@ -48,7 +50,14 @@ impl Attendance {
             return None;
         }
         let (link, whereabouts) = (place.link + 1, Some(whereabouts.to_owned()));
-        *place = Place { presence: Presence::Connected, session, link, whereabouts, ..*place };
+        *place = Place {
+            presence: Presence::Connected,
+            session,
+            link,
+            whereabouts,
+            has_left: false,
+            ..*place
+        };
         Some(link)
     }
 
@@ -81,6 +90,37 @@ impl Attendance {
         self.0[worker].completed
     }
 
+    /// Gives up those of `workers` that are not back after a return to a checkpoint, and says
+    /// whether there were any that it had not given up before.
+    pub fn mark_left_unless_back(&mut self, workers: &[usize]) -> bool {
+        let mut is_any_new = false;
+        for worker in workers {
+            let place = &mut self.0[*worker];
+            if !(place.is_here() || place.completed || place.has_left) {
+                (place.has_left, is_any_new) = (true, true);
+            }
+        }
+        is_any_new
+    }
+
+    /// The workers that had completed and gone when the job went back to a checkpoint.
+    pub fn left(&self) -> Vec<usize> {
+        self.active().filter(|worker| self.0[*worker].has_left).collect()
+    }
+
+    /// The workers that have completed, or have [`left`](Self::left).
+    pub fn ever_completed(&self) -> Vec<usize> {
+        (0..self.len()).filter(|it| self.0[*it].completed || self.0[*it].has_left).collect()
+    }
+
+    pub fn is_expected(&self, worker: usize) -> bool {
+        self.0[worker].presence == Presence::Expected && !self.0[worker].has_left
+    }
+
+    pub fn has_lapsed(&self, worker: usize) -> bool {
+        self.0[worker].presence == Presence::Lapsed
+    }
+
     pub fn is_here(&self, worker: usize) -> bool {
         self.0[worker].is_here()
     }
@@ -90,7 +130,8 @@ impl Attendance {
     }
 
     pub fn is_lost(&self, worker: usize) -> bool {
-        matches!(self.0[worker].presence, Presence::Exited | Presence::Frozen)
+        let place = &self.0[worker];
+        place.has_left || matches!(place.presence, Presence::Exited | Presence::Frozen)
     }
 
     pub fn all_completed(&self) -> bool {
@@ -104,13 +145,19 @@ impl Attendance {
 
     /// An error that blames those of `workers` that have vanished, if any has.
     pub fn loss(&self, workers: &[usize]) -> Option<Error> {
-        let presence = |worker: &usize| self.0[*worker].presence;
         let lost: Vec<_> = workers.iter().copied().filter(|it| self.is_lost(*it)).collect();
-        let (kind, fate) = match presence(lost.first()?) {
-            Presence::Frozen => (ErrorKind::Frozen, "fell silent"),
-            _ => (ErrorKind::Exited, "went away"),
+        let (kind, fate) = match self.0[*lost.first()?] {
+            Place { has_left: true, .. } => (
+                ErrorKind::Exited,
+                "had completed and gone when a server was restarted, and cannot repeat the steps \
+                 since the checkpoint: start the whole job again from it",
+            ),
+            Place { presence: Presence::Frozen, .. } => {
+                (ErrorKind::Frozen, "fell silent without completing")
+            }
+            _ => (ErrorKind::Exited, "went away without completing"),
         };
-        let text = format!("{} {fate} without completing", self.names(&lost));
+        let text = format!("{} {fate}", self.names(&lost));
         Some(Error::new(kind, text).blaming(lost))
     }
 

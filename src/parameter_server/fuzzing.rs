@@ -7,6 +7,7 @@ use super::blocking::wait;
 use super::checkpoint::manifest::{self, SavedSlice, SavedTable};
 use super::checkpoint::tensors;
 use super::clock::AwakeClock;
+use super::completions::Completions;
 use super::declaration::Shape;
 use super::server::host::{Host, Setup};
 use super::server::saving::Save;
@@ -44,10 +45,10 @@ fn answer_all(mut bytes: &[u8]) -> usize {
     })
 }
 
-/// Reads the bytes as a server's reply, and as its record in the store.
+/// Reads the bytes as a server's reply, and as its records in the store.
 pub fn reply(bytes: &[u8]) {
     let _ = wait(frame::read::<Preamble<Reply>>(&mut &*bytes)).map(|head| head.message.accepted());
-    let _ = Record::decode(bytes);
+    let _ = (Record::decode(bytes), Completions::decode(bytes));
 }
 
 /// Reads the bytes as a checkpoint's manifest, and as the part that its checksum guards.
@@ -112,9 +113,10 @@ mod tests {
             Shape::Dense { .. } => (&[], &[1.0; 3]),
             Shape::Sparse { .. } => (&[5, 9], &[1.0; 4]),
         };
+        let pace = spec.pace;
         let table = |action| Query::Table { name: "t".into(), news: None, action };
         let [id, edit, later] =
-            [(1, 1), (2, 1), (2, 2)].map(|(handle, number)| PushId { handle, number });
+            [(1, 1), (2, 1), (2, 2)].map(|(handle, number)| PushId { handle, number, session: 0 });
         let offer = |id, change| table(Action::Offer { id, step: 0, change, companions: vec![id] });
         // The workers take turns, so each request of a pair is sent twice.
         let twice = |request: Query| [request.clone(), request];
@@ -140,6 +142,7 @@ mod tests {
         requests
             .extend(matches!(mode, Mode::Quorum(_)).then(|| table(Action::Arrive { id, step: 0 })));
         let pull = table(Action::Pull { at_least: 1, makes: true });
+        requests.extend([Query::Declared(pace), Query::Recall(vec![1])]);
         requests.extend([pull, Query::Inherit, Query::Pin(vec![]), Query::Complete]);
         let mut bytes = Vec::new();
         for request in &requests {

@@ -46,6 +46,7 @@ pub mod blocking;
 mod checkpoint;
 mod client;
 mod clock;
+mod completions;
 mod declaration;
 mod epoch;
 #[doc(hidden)]
@@ -76,7 +77,8 @@ use crate::{Error, ErrorKind, Result};
 pub enum Outcome {
     /// It is part of its step.
     Counted,
-    /// The step has another push from this worker, which stands.
+    /// The step has another push from this worker, which stands. In a synchronous step, that one
+    /// came from the process that this one has replaced.
     Duplicate,
     /// Its round is over, or it is staler than the table allows. Pull, and compute another.
     TooLate,

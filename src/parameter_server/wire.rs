@@ -14,7 +14,7 @@ use tokio::io::{AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader};
 
 use super::arrays::{self, Source};
 use super::checkpoint::manifest::SavedTable;
-use super::declaration::Spec;
+use super::declaration::{Pace, Spec};
 use super::epoch::{Epoch, Status};
 use super::rule::Update;
 use super::steps::{PushId, StepResult};
@@ -96,12 +96,16 @@ pub(super) enum Query {
     Find(String),
     /// Makes a slice, with any values given, unless it exists. A reader only waits for it.
     Create(Spec),
+    /// Gives the mode of a new table to a server that holds no part of it.
+    Declared(Pace),
     Table {
         name: String,
         news: Option<News>,
         action: Action,
     },
     Complete,
+    /// Names the workers that had completed before the job went back to a checkpoint.
+    Recall(Vec<usize>),
     /// Has server 0 claim a checkpoint's name for an attempt, and keep it for this connection.
     BeginSave {
         name: String,
@@ -258,6 +262,8 @@ pub(super) enum PeerMessage {
 pub(super) struct Parcel {
     pub spec: Spec,
     pub origin: u64,
+    /// A hash of the rows that the group set or deleted before its first step.
+    pub edits: u64,
     /// The exchange's, and its own within that.
     pub number: (u64, usize),
 }

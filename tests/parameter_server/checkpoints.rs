@@ -43,8 +43,8 @@ fn save_sample(folder: &Path, name: &str) {
     assert_eq!(["weights", "model", "?"].map(|it| saved.version(it)), [Some(1), Some(2), None]);
 }
 
-fn check_sample(job: &Job) {
-    let (mut weights, mut embeddings, model) = declare(&job.worker(0));
+fn check_sample(worker: &Worker) {
+    let (mut weights, mut embeddings, model) = declare(worker);
     assert_eq!([weights.declared_at(), embeddings.declared_at(), model.declared_at()], [1, 1, 2]);
     assert_eq!(values(&model, 2), [5.0, 6.0]);
     // After a gradient of 3, Adagrad moves by 0.5, and one of 4 then moves by 0.5 × 4 / 5.
@@ -66,14 +66,15 @@ pub fn files(folder: &Path) -> Vec<PathBuf> {
 fn values_state_and_versions_restore_onto_any_number_of_servers() {
     let folder = tempfile::tempdir().unwrap();
     save_sample(folder.path(), "a");
-    (1..=3).for_each(|servers| check_sample(&restore(folder.path(), "a", servers).unwrap()));
+    (1..=3)
+        .for_each(|servers| check_sample(&restore(folder.path(), "a", servers).unwrap().worker(0)));
 }
 
 /// Never replace the sample. A new format adds a sample of its own.
 #[test]
 fn the_sample_of_format_1_still_restores() {
     let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/parameter_server/sample");
-    check_sample(&restore(&folder, "format-1", 3).unwrap());
+    check_sample(&restore(&folder, "format-1", 3).unwrap().worker(0));
 }
 
 #[test]
@@ -263,8 +264,8 @@ fn save_expiring(folder: &Path, name: &str) {
     worker.checkpoint(name).unwrap();
 }
 
-fn check_expiring(job: &Job) {
-    let mut table = declare_expiring(&job.worker(0));
+fn check_expiring(worker: &Worker) {
+    let mut table = declare_expiring(worker);
     assert_eq!((table.declared_at(), listed(&table, 3)), (3, IDS[1..].to_vec()));
     fails(table.push_rows(3, &[1], &[f32::NAN], 1.0), Argument, "finite");
     table.push_rows(3, &IDS[3..], &[3.0], 1.0).unwrap();
@@ -278,14 +279,16 @@ fn check_expiring(job: &Job) {
 fn changes_of_settings_the_count_of_steps_and_the_ages_of_rows_are_restored() {
     let folder = tempfile::tempdir().unwrap();
     save_expiring(folder.path(), "a");
-    (1..=3).for_each(|servers| check_expiring(&restore(folder.path(), "a", servers).unwrap()));
+    (1..=3).for_each(|servers| {
+        check_expiring(&restore(folder.path(), "a", servers).unwrap().worker(0))
+    });
 }
 
 /// Never replace the sample.
 #[test]
 fn the_sample_of_format_2_still_restores() {
     let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/parameter_server/sample");
-    check_expiring(&restore(&folder, "format-2", 3).unwrap());
+    check_expiring(&restore(&folder, "format-2", 3).unwrap().worker(0));
 }
 
 /// Copies a sample to where it can be replaced.
@@ -302,7 +305,7 @@ fn copy_of_sample(name: &str) -> tempfile::TempDir {
 
 #[test]
 fn training_goes_on_from_formats_1_and_2_and_saves_under_the_same_name() {
-    let samples = [("format-1", check_sample as fn(&Job), 2), ("format-2", check_expiring, 5)];
+    let samples = [("format-1", check_sample as fn(&Worker), 2), ("format-2", check_expiring, 5)];
     for (name, train, version) in samples {
         for start in [ServerBuilder::restore, ServerBuilder::restore_if_saved] {
             let folder = copy_of_sample(name);
@@ -311,8 +314,8 @@ fn training_goes_on_from_formats_1_and_2_and_saves_under_the_same_name() {
             fails(fresh.worker(0).checkpoint(name), Setting, "neither saved nor restored");
 
             let job = Job::with(2, 1, |it| start(it.checkpoints(folder.path()), name)).unwrap();
-            train(&job);
             let worker = job.worker(0);
+            train(&worker);
             let mut table = worker.open_sparse("rows").unwrap();
             fails(table.set_rows(0, &[1], &vec![f32::NAN; table.width()]), Argument, "finite");
             worker.checkpoint(name).unwrap();

@@ -2,7 +2,7 @@
 
 use std::sync::atomic::Ordering::SeqCst;
 
-use allhands::ErrorKind::{Connect, Exited, Setting, Timeout};
+use allhands::ErrorKind::{Argument, Connect, Exited, Setting, Timeout};
 use allhands::parameter_server::Outcome::Counted;
 
 use super::*;
@@ -100,5 +100,70 @@ fn a_push_whose_reply_is_lost_is_applied_once() {
             assert!(!lose.load(SeqCst));
         }
         assert_eq!(values(&table, 0), [3.0]);
+    }
+}
+
+#[test]
+fn another_gradient_after_a_failed_push_is_not_taken_for_its_retry() {
+    let job = Job::start(2, 2);
+    let mut table =
+        job.open(worker(0).timeout(BRIEF)).dense(&adder(Mode::Synchronous), LONG).unwrap();
+    fails(table.push_pull(0, &[1.0; LONG], 1.0, &mut [0.0; LONG]), Timeout, "worker 1");
+    fails(table.push(0, &[5.0; LONG], 1.0), Argument, "has pushed for version 0 already");
+    fails(table.push(0, &[1.0; LONG], 2.0), Argument, "has pushed for version 0 already");
+    assert_eq!(table.push(0, &[1.0; LONG], 1.0).unwrap().outcome, Counted);
+    job.worker(1).complete().unwrap();
+    assert_eq!(values(&table, 1), [1.0; LONG]);
+}
+
+#[test]
+fn a_save_whose_connection_breaks_is_repeated() {
+    let (store, folder) = (MemoryStore::new(), tempfile::tempdir().unwrap());
+    let (proxy, server) = Proxy::before(|| server(0, 1, 1).checkpoints(folder.path()), &store);
+    let job = Job { store, servers: vec![server] };
+    let worker = job.worker(0);
+    crate::ownership::step_one_table_of_two(&worker);
+    let mut behind = worker.open_dense("behind").unwrap();
+    std::thread::scope(|scope| {
+        let saving = scope.spawn(|| worker.checkpoint_aligned("a"));
+        crate::ownership::await_claim(&folder.path().join("a"));
+        proxy.lose_reply.store(true, SeqCst);
+        support::eventually("a reply is lost", || !proxy.lose_reply.load(SeqCst));
+        behind.push(0, &[1.0], 1.0).unwrap();
+        assert_eq!(saving.join().unwrap().unwrap().version("behind"), Some(1));
+    });
+}
+
+#[test]
+fn a_job_of_quorum_tables_finishes_without_a_client_that_vanished_or_never_came() {
+    for has_come in [true, false] {
+        // The table is so short that one of the servers holds none of it.
+        let patience = if has_come { PATIENCE } else { BRIEF };
+        let job =
+            Job::with(2, 2, |it| it.timeout(Duration::MAX).connect_timeout(patience)).unwrap();
+        let (client, declared) = (job.worker(0), adder(quorum(1, 1, PATIENCE)));
+        if has_come {
+            drop(job.worker(1).dense(&declared, 1).unwrap());
+        }
+        client.dense(&declared, 1).unwrap().push(0, &[1.0], 1.0).unwrap();
+        client.complete().unwrap();
+        job.servers.iter().for_each(|server| server.finished().unwrap());
+    }
+}
+
+#[test]
+fn vanished_clients_are_waited_for_if_none_completed_or_the_job_has_other_tables() {
+    for has_other_table in [true, false] {
+        let job = Job::with(2, 2, |it| it.timeout(BRIEF)).unwrap();
+        let clients = [0, 1].map(|id| job.worker(id));
+        clients.iter().for_each(|it| drop(it.dense(&adder(quorum(1, 1, PATIENCE)), 1).unwrap()));
+        if has_other_table {
+            clients[1]
+                .dense(&Declaration::new("free", Update::add()).mode(ASYNCHRONOUS), 1)
+                .unwrap();
+            clients[0].complete().unwrap();
+        }
+        drop(clients);
+        job.servers.iter().for_each(|it| drop(fails(it.finished(), Timeout, "did not complete")));
     }
 }

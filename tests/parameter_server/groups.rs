@@ -200,3 +200,38 @@ fn groups_go_on_from_one_checkpoint_and_from_no_two() {
         }
     }
 }
+
+#[test]
+fn groups_that_set_different_rows_are_told_so_and_the_order_of_setting_is_free() {
+    for (last, is_same) in [(2.0, true), (3.0, false)] {
+        let job = start(2, 1, |server| server);
+        let workers = [0, 1].map(|group| member(&job, group, 0));
+        let [mut a, mut b] =
+            workers.each_ref().map(|it| it.sparse(&adder(ASYNCHRONOUS), 1).unwrap());
+        a.set_rows(0, &[1, 2], &[1.0, 2.0]).unwrap();
+        a.push_rows(0, &[1, 2], &[1.0; 2], 1.0).unwrap();
+        workers[0].complete().unwrap();
+        rows(&b, 0, &[3, 4, 5]);
+        b.set_rows(0, &[2], &[last]).unwrap();
+        b.set_rows(0, &[1], &[1.0]).unwrap();
+        if is_same {
+            workers[1].complete().unwrap();
+            assert_eq!(rows(&b, 0, &[1, 2]), [2.0, 3.0]);
+        } else {
+            fails(workers[1].complete(), Mismatch, "the same rows");
+        }
+    }
+}
+
+#[test]
+fn a_group_whose_client_has_vanished_still_sends_its_last_changes() {
+    let job = start(2, 2, |server| server.exchange_every(10));
+    let declared = adder(quorum(1, 1, PATIENCE));
+    let workers = [(0, 0), (1, 0), (1, 1)].map(|(group, id)| member(&job, group, id));
+    let mut tables = workers.each_ref().map(|it| it.dense(&declared, LONG).unwrap());
+    drop(member(&job, 0, 1).dense(&declared, LONG).unwrap());
+    tables[0].push(0, &[1.0; LONG], 1.0).unwrap();
+    workers.iter().for_each(|worker| worker.complete().unwrap());
+    job.servers.iter().for_each(|server| server.finished().unwrap());
+    assert_eq!(values(&tables[1], 0), [1.0; LONG]);
+}

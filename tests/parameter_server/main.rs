@@ -10,6 +10,7 @@ mod ownership;
 mod processes;
 mod proxy;
 mod refusals;
+mod resets;
 #[cfg(target_os = "linux")]
 mod resources;
 mod restarts;

@@ -3,7 +3,7 @@
 use std::thread;
 
 use allhands::ErrorKind::Argument;
-use allhands::parameter_server::Outcome::{Counted, Duplicate, TooFew, TooLate};
+use allhands::parameter_server::Outcome::{Counted, TooFew, TooLate};
 
 use super::*;
 
@@ -62,7 +62,7 @@ fn bad_pushes_are_refused_without_spoiling_the_step() {
         fails(a.push(step, &[9.0; LONG], f32::NAN), Argument, "weight");
         fails(a.push(u64::MAX, &[9.0; LONG], 1.0), Argument, "the table is at");
         assert_eq!(a.push(step, &[1.0; LONG], 1.0).unwrap().outcome, Counted);
-        assert_eq!(a.push(step, &[9.0; LONG], 1.0).unwrap().outcome, Duplicate);
+        fails(a.push(step, &[9.0; LONG], 1.0), Argument, "one push from each worker");
         b.push(step, &[2.0; LONG], 1.0).unwrap();
         fails(b.push(step, &[9.0; LONG], 1.0), Argument, format!("is for version {step}, but"));
         assert_eq!(values(&a, step + 1), [sum; LONG]);

@@ -6,10 +6,12 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::thread;
 
 use allhands::ErrorKind::{Argument, Evicted, Exited, Frozen, Restarted, Setting, Timeout};
+use allhands::parameter_server::Outcome::Duplicate;
 use allhands::testing::{Rank, Ranks};
 use rustix::process::Signal;
 
 use super::*;
+use crate::ownership::{await_claim, step_one_table_of_two};
 use crate::proxy::Proxy;
 use crate::support::{await_cue, cue, die_with_supervisor, signal, stop};
 
@@ -322,4 +324,115 @@ fn a_frozen_server_is_named_long_before_the_timeout_and_may_wake_or_be_replaced(
         signal(&process, Signal::CONT);
         fails(table.pull(1, &mut [0.0]), Restarted, "latest");
     });
+}
+
+#[test]
+fn a_replacement_may_repeat_its_predecessors_push_but_no_process_pushes_twice() {
+    for servers in [1, 2] {
+        let job = Job::with(servers, 2, patient).unwrap();
+        let doomed = job.worker(0);
+        let mut tables = declare(&doomed);
+        tables.1.push_rows(0, &ids(), &[1.0; 20], 1.0).unwrap();
+        let twice = "has pushed for version 0 already";
+        fails(tables.1.push_rows(0, &[99], &[1.0], 1.0), Argument, twice);
+        fails(declare(&doomed).1.push_rows(0, &[99], &[1.0], 1.0), Argument, twice);
+        fails(push(&doomed, &mut tables, 0, 7.0), Argument, twice);
+        drop((doomed, tables));
+
+        let successor = job.worker(0);
+        let mut tables = declare(&successor);
+        assert_eq!(tables.1.push_rows(0, &ids(), &[1.0; 20], 1.0).unwrap().outcome, Duplicate);
+        fails(tables.1.push_rows(0, &[99], &[1.0], 1.0), Argument, twice);
+        tables.0.push(0, &[1.0; LONG], 1.0).unwrap();
+        job.worker(1).complete().unwrap();
+        assert_hold(&tables, 1, 1.0);
+    }
+}
+
+#[test]
+fn a_server_that_is_killed_during_a_checkpoint_is_waited_for() {
+    let serve = |rank: Rank| {
+        let builder = resuming(server(rank.rank(), 2, 1), &rank.folder().join("saved"));
+        builder.blocking().start(rank.store()).unwrap().finished().unwrap();
+    };
+    Ranks::new(2).supervise(serve, |launcher| {
+        let (mut servers, rank) = (launcher.start_all(), launcher.rank(0));
+        let worker = worker(0).blocking().open(rank.store()).unwrap();
+        ["latest", "best"].iter().for_each(|name| drop(worker.checkpoint(name).unwrap()));
+        for victim in [1, 0] {
+            step_one_table_of_two(&worker);
+            thread::scope(|scope| {
+                let saving = scope.spawn(|| worker.checkpoint_aligned("latest"));
+                await_claim(&rank.folder().join("saved/latest"));
+                servers[victim].kill();
+                servers[victim] = launcher.start(victim);
+                fails(saving.join().unwrap(), Restarted, "latest");
+            });
+        }
+        ["latest", "best"].iter().for_each(|name| drop(worker.checkpoint(name).unwrap()));
+    });
+}
+
+#[test]
+fn a_server_that_goes_while_a_worker_greets_it_is_waited_for() {
+    let store = MemoryStore::new();
+    let (proxy, doomed) = Proxy::before(|| patient(server(0, 1, 1)), &store);
+    let worker = worker(0).blocking().open(store.clone()).unwrap();
+    proxy.loses_greetings.store(true, SeqCst);
+    thread::scope(|scope| {
+        let completing = scope.spawn(|| worker.complete());
+        support::eventually("a greeting is lost", || proxy.has_lost_greeting.load(SeqCst));
+        drop(doomed);
+        let successor = patient(server(0, 1, 1)).blocking().start(store).unwrap();
+        completing.join().unwrap().unwrap();
+        successor.finished().unwrap();
+    });
+}
+
+/// Two workers save and take a step, worker 1 completes, and then a server is restarted.
+fn restart_after_a_completion(folder: &Path, servers: usize, index: usize) -> (Job, [Worker; 2]) {
+    let mut job = Job::with(servers, 2, |it| resuming(it, folder)).unwrap();
+    let workers = [0, 1].map(|id| job.worker(id));
+    let mut tables = workers.each_ref().map(declare);
+    workers[0].checkpoint("latest").unwrap();
+    (0..2).for_each(|id| push(&workers[id], &mut tables[id], 0, 1.0).unwrap());
+    workers[1].complete().unwrap();
+    drop(job.servers.remove(index));
+    let builder = resuming(server(index, servers, 2), folder);
+    job.servers.insert(index, builder.blocking().start(job.store.clone()).unwrap());
+    (job, workers)
+}
+
+#[test]
+fn a_restart_after_a_worker_has_completed_and_gone_fails_the_job_with_its_name() {
+    let test = |servers, index| {
+        let folder = tempfile::tempdir().unwrap();
+        let (job, [survivor, completed]) =
+            restart_after_a_completion(folder.path(), servers, index);
+        drop(completed);
+        fails(survivor.complete(), Restarted, "latest");
+        let step = declare(&survivor).0.push_pull(0, &[1.0; LONG], 1.0, &mut [0.0; LONG]);
+        assert_eq!(fails(step, Exited, "had completed and gone").culprits(), [1]);
+        drop(survivor);
+        job.servers.iter().for_each(|it| drop(fails(it.finished(), Exited, "had completed")));
+    };
+    thread::scope(|scope| {
+        for (servers, index) in [(1, 0), (2, 0), (2, 1)] {
+            scope.spawn(move || test(servers, index));
+        }
+    });
+}
+
+#[test]
+fn a_worker_that_has_completed_and_is_still_there_repeats_its_steps_after_a_restart() {
+    let folder = tempfile::tempdir().unwrap();
+    let (job, workers) = restart_after_a_completion(folder.path(), 2, 0);
+    workers.iter().rev().for_each(|worker| drop(fails(worker.complete(), Restarted, "latest")));
+    let mut tables = workers.each_ref().map(declare);
+    // By now the servers have given up any worker that has not come back.
+    thread::sleep(Duration::from_millis(3500));
+    (0..2).for_each(|id| push(&workers[id], &mut tables[id], 0, 1.0).unwrap());
+    assert_hold(&tables[0], 1, 2.0);
+    workers.iter().for_each(|worker| worker.complete().unwrap());
+    job.servers.iter().for_each(|server| server.finished().unwrap());
 }

@@ -1,8 +1,13 @@
-//! Showing a server that this process lives, and noticing when the server falls silent.
+//! Showing a server that this process lives, and noticing when the server falls silent or exits.
+//!
+//! Firewalls reset and refuse the connections of living processes. So a refusal shows that a server
+//! has exited only after an orderly end of this link, or once it has lasted for the liveness timeout.
 
+use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::sync::{Notify, watch};
 use tokio::task::AbortHandle;
@@ -12,7 +17,7 @@ use super::Caller;
 use crate::parameter_server::clock::AwakeClock;
 use crate::parameter_server::wire::{Purpose, Socket};
 use crate::rendezvous::Backoff;
-use crate::runtime::Contact;
+use crate::runtime::{Contact, DialError};
 use crate::{Error, ErrorKind, Result};
 
 const BEATS_IN_A_TIMEOUT: u32 = 5;
@@ -25,9 +30,18 @@ enum Health {
     Replaced,
 }
 
+/// What has happened since the link last worked.
+#[derive(Default)]
+struct Outage {
+    ended_in_order: bool,
+    /// How the latest dial was refused, if it was.
+    refusal: Option<String>,
+}
+
 /// The heartbeats to one server. They end when this is dropped.
 pub(super) struct Heartbeat {
     health: watch::Receiver<Health>,
+    outage: Arc<Mutex<Outage>>,
     silence: Duration,
     task: AbortHandle,
 }
@@ -38,10 +52,15 @@ struct Pulse {
     contact: Contact,
     silence: Duration,
     echo: Notify,
+    outage: Arc<Mutex<Outage>>,
 }
 
 fn replaced() -> Error {
     Error::new(ErrorKind::Exited, "another process has taken its place")
+}
+
+pub(super) fn gone(why: &str) -> Error {
+    Error::new(ErrorKind::Exited, format!("it is gone: {why}"))
 }
 
 impl Heartbeat {
@@ -53,7 +72,8 @@ impl Heartbeat {
         stream: Socket,
         silence: Duration,
     ) -> Self {
-        let pulse = Pulse { caller, server, contact, silence, echo: Notify::new() };
+        let (echo, outage) = (Notify::new(), Arc::<Mutex<Outage>>::default());
+        let pulse = Pulse { caller, server, contact, silence, echo, outage: outage.clone() };
         let (verdict, health) = watch::channel(Health::Alive);
         let task = tokio::spawn(async move {
             tokio::select! {
@@ -61,11 +81,16 @@ impl Heartbeat {
                 () = pulse.judge(verdict) => {}
             }
         });
-        Self { health, silence, task: task.abort_handle() }
+        Self { health, outage, silence, task: task.abort_handle() }
     }
 
     pub fn check_unreplaced(&self) -> Result<()> {
         (*self.health.borrow() != Health::Replaced).then_some(()).ok_or_else(replaced)
+    }
+
+    /// Whether the server's end of the link was closed in good order, as its exit does.
+    pub fn has_ended_in_order(&self) -> bool {
+        self.outage.lock().ended_in_order
     }
 
     /// Waits until a call that begins now should give the server up.
@@ -83,6 +108,9 @@ impl Heartbeat {
             }
             let changed = async { health.wait_for(|it| *it != Health::Silent).await.is_ok() };
             if clock.within(earliest.saturating_sub(clock.now()), changed).await.is_none() {
+                if let Some(why) = &self.outage.lock().refusal {
+                    return gone(why);
+                }
                 let silence = self.silence;
                 let text =
                     format!("it has been silent for {silence:.1?} (ALLHANDS_LIVENESS_TIMEOUT)");
@@ -108,6 +136,10 @@ impl Pulse {
                 match caller.clock.within(beat, stream.read_u8()).await {
                     None if stream.write_u8(0).await.is_ok() => continue,
                     Some(Ok(_)) => heard = caller.clock.now(),
+                    Some(Err(error)) if error.kind() == io::ErrorKind::UnexpectedEof => {
+                        self.outage.lock().ended_in_order = true;
+                        break;
+                    }
                     _ => break,
                 }
                 self.echo.notify_one();
@@ -116,13 +148,19 @@ impl Pulse {
             let mut backoff = Backoff::new(Duration::from_millis(20), beat);
             stream = loop {
                 let deadline = caller.clock.now() + self.silence;
-                if let Ok(stream) = caller.dial(&self.contact, Purpose::Heartbeats, deadline).await
+                let dialled = caller.dial(&self.contact, Purpose::Heartbeats, deadline).await;
+                self.outage.lock().refusal = match &dialled {
+                    Err(DialError::Gone(why)) => Some(why.clone()),
+                    _ => None,
+                };
+                if let Ok(stream) = dialled
                     && let Ok((stream, _)) = caller.greet(stream, true).await
                 {
                     break stream;
                 }
                 sleep(backoff.next_pause()).await;
             };
+            *self.outage.lock() = Outage::default();
             self.echo.notify_one();
         }
     }

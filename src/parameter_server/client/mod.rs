@@ -5,6 +5,7 @@
 
 mod heartbeat;
 
+use std::future::pending;
 use std::sync::Arc;
 use std::time::Duration;
 use std::{fmt, io};
@@ -83,8 +84,7 @@ impl Caller {
         predecessor: Option<&Client>,
     ) -> Result<Client> {
         let client = async {
-            let (contact, stream) = self.find(server, deadline, predecessor).await?;
-            let (stream, reply) = self.greet(stream, false).await?;
+            let (contact, stream, reply) = self.find(server, deadline, predecessor).await?;
             let Reply::Welcome { terms, silence, whereabouts, key } = reply else {
                 return Err(wire::unexpected_reply());
             };
@@ -120,12 +120,13 @@ impl Caller {
         Ok(record.and_then(|bytes| Record::decode(&bytes)).map(|record| record.contact))
     }
 
+    /// Gives the server's contact, a link for heartbeats, and its reply to the greeting.
     async fn find(
         &self,
         server: usize,
         deadline: Duration,
         predecessor: Option<&Client>,
-    ) -> Result<(Contact, Socket)> {
+    ) -> Result<(Contact, Socket, Reply)> {
         let (job, group) = (&self.settings.job, self.group);
         let mut backoff = Backoff::new(Duration::from_millis(5), Duration::from_millis(500));
         loop {
@@ -144,7 +145,12 @@ impl Caller {
                 Some(contact) => {
                     let end = end.min(self.clock.now() + FIRST_DIAL);
                     match self.dial(&contact, Purpose::Heartbeats, end).await {
-                        Ok(stream) => return Ok((contact, stream)),
+                        Ok(stream) => match self.greet(stream, false).await {
+                            Ok((stream, reply)) => return Ok((contact, stream, reply)),
+                            // It may have been killed just now, and get a replacement.
+                            Err(error) if error.kind() == ErrorKind::Stalled => error.to_string(),
+                            Err(error) => return Err(error),
+                        },
                         Err(DialError::Exhausted(why)) => {
                             return Err(Error::new(ErrorKind::System, why));
                         }
@@ -192,8 +198,9 @@ impl Caller {
     async fn greet(&self, mut stream: Socket, is_repeat: bool) -> Result<(Socket, Reply)> {
         let (hello, mut none) =
             (Query::Hello { whereabouts: whereabouts(), is_repeat }, Arrays::default());
-        let reply =
-            self.in_time(async { Ok(self.exchange(&mut stream, 0, &hello, &mut none).await?) });
+        let reply = self.in_time(async {
+            self.exchange(&mut stream, 0, &hello, &mut none).await.map_err(broken)
+        });
         let reply = reply.await?.accepted()?;
         Ok((stream, reply))
     }
@@ -281,19 +288,34 @@ impl Client {
         outcome.map_err(|error| error.during(&self.name))
     }
 
+    /// Goes on through refusals that do not show the server to be gone, until the heartbeat's
+    /// verdict ends the call.
     async fn dial(&self) -> Result<Socket> {
-        let (caller, contact) = (self.caller.clone(), self.contact.clone());
-        let dial = async move {
-            let dialled = caller
-                .dial(&contact, Purpose::Requests, caller.clock.now() + caller.settings.timeout)
-                .await;
-            dialled.map_err(|error| match error {
-                DialError::Gone(why) => Error::new(ErrorKind::Exited, format!("it is gone: {why}")),
-                DialError::Exhausted(why) => Error::new(ErrorKind::System, why),
-                error => Error::new(ErrorKind::Timeout, format!("it cannot be reached: {error}")),
-            })
-        };
-        self.caller.endpoint.run(dial).await
+        let mut backoff = Backoff::new(Duration::from_millis(5), Duration::from_millis(500));
+        loop {
+            let (caller, contact) = (self.caller.clone(), self.contact.clone());
+            let has_ended_in_order = self.heartbeat.has_ended_in_order();
+            let dial = async move {
+                let deadline = caller.clock.now() + caller.settings.timeout;
+                match caller.dial(&contact, Purpose::Requests, deadline).await {
+                    Ok(stream) => Ok(Some(stream)),
+                    Err(DialError::Gone(why)) => {
+                        let is_gone =
+                            has_ended_in_order || caller.endpoint.has_ended(&contact).await;
+                        if is_gone { Err(heartbeat::gone(&why)) } else { Ok(None) }
+                    }
+                    Err(DialError::Exhausted(why)) => Err(Error::new(ErrorKind::System, why)),
+                    Err(error) => Err(Error::new(
+                        ErrorKind::Timeout,
+                        format!("it cannot be reached: {error}"),
+                    )),
+                }
+            };
+            if let Some(stream) = self.caller.endpoint.run(dial).await? {
+                return Ok(stream);
+            }
+            self.caller.clock.within(backoff.next_pause(), pending::<()>()).await;
+        }
     }
 }
 

@@ -56,7 +56,7 @@ impl Host {
     }
 
     async fn answer_from(
-        &self,
+        self: &Arc<Self>,
         catalog: &Catalog,
         worker: usize,
         query: &mut WholeQuery,
@@ -97,18 +97,15 @@ impl Host {
             _ if worker == GUEST => return Err(invalid("a reader can only read")),
             Query::Claim(spec) => catalog.declare(worker, spec).await?,
             Query::Inherit => inheritance(catalog, worker).await,
-            Query::Complete => {
-                // Checked in here, it cannot outlive the attendance that a rollback clears.
-                let mut checked = Ok(());
-                self.site.change_attendance(|attendance| {
-                    checked = self.check_epoch(stamp).map(|()| attendance.complete(worker));
-                });
-                checked?;
-                catalog.failure().await;
-                if self.site.attendance().all_completed() {
-                    peers::flush(&self.site, catalog, patience).await?;
-                }
+            Query::Declared(pace) => {
+                catalog.note_mode(*pace);
                 Reply::Done
+            }
+            Query::Complete => {
+                self.complete(catalog, worker, stamp, patience).await.map(|()| Reply::Done)?
+            }
+            Query::Recall(workers) => {
+                self.recall(std::mem::take(workers), stamp).map(|()| Reply::Done)?
             }
             Query::BeginSave { name, attempt } => {
                 self.begin_save(stamp, name, *attempt, patience, save).await?

@@ -1,6 +1,7 @@
 //! A server's tables by name: declaring, making and restoring them.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -38,6 +39,10 @@ struct Entries {
     slots: BTreeMap<String, Arc<Slot>>,
     /// On each table's home: its first declaration, and who made it.
     claims: BTreeMap<String, (Spec, Option<usize>)>,
+    /// The minimums of the job's quorum tables, whether or not this server holds a part of them.
+    quorum_minimums: BTreeSet<usize>,
+    /// Whether the job has a table of another mode.
+    has_other_modes: bool,
     /// Those that look after the slots. They end with this.
     tasks: JoinSet<()>,
 }
@@ -69,6 +74,7 @@ impl Catalog {
     fn restore_table(&self, folder: &Folder, saved: &SavedTable) -> Result<()> {
         let (spec, Site { index, terms, .. }) = (&saved.spec, &*self.site);
         self.check(spec)?;
+        self.note_mode(spec.pace);
         if placement::range_on(*index, spec, terms.servers).is_some() {
             let mut table = Table::restored(&self.site, saved)?;
             folder.read(saved, &mut table.storage, *index, terms.servers)?;
@@ -100,6 +106,7 @@ impl Catalog {
     }
 
     fn insert(&self, table: Table) -> Arc<Slot> {
+        self.note_mode(table.spec.pace);
         let (site, name) = (&self.site, table.spec.name.clone());
         let (slot, mut entries) = (Arc::new(Slot::new(site.clone(), table)), self.entries.lock());
         entries.tasks.spawn_on(slot.clone().tend(), &site.runtime);
@@ -109,6 +116,22 @@ impl Catalog {
         entries.slots.insert(name, slot.clone());
         self.changed.notify_waiters();
         slot
+    }
+
+    /// Notes the mode of one of the job's tables.
+    pub fn note_mode(&self, pace: Pace) {
+        let mut entries = self.entries.lock();
+        match pace {
+            Pace::Quorum { minimum, .. } => drop(entries.quorum_minimums.insert(minimum)),
+            _ => entries.has_other_modes = true,
+        }
+    }
+
+    /// From the least to the greatest minimum, if the job has quorum tables and no others.
+    pub fn quorum_minimums(&self) -> Option<RangeInclusive<usize>> {
+        let entries = self.entries.lock();
+        let minimums = Some(&entries.quorum_minimums).filter(|_| !entries.has_other_modes)?;
+        Some(*minimums.first()?..=*minimums.last()?)
     }
 
     pub fn get(&self, name: &str) -> Option<Arc<Slot>> {

@@ -5,7 +5,7 @@
 //! the difference, and queues that for the others. What they send is added to the values and to the
 //! kept ones alike, so no change is ever passed on twice.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::{BTreeSet, HashMap, VecDeque};
 use std::sync::Arc;
 
 use sha2::{Digest, Sha256};
@@ -29,6 +29,12 @@ pub(super) struct Exchange {
     /// A hash of all that must be alike for two groups to hold one table.
     pub origin: u64,
     first_version: u64,
+    /// Whether rows have been set or deleted.
+    pub is_edited: bool,
+    /// A hash of what that left, from when it can no longer change. It is 0 with no edits.
+    edits: Option<u64>,
+    /// The same, of the groups whose changes have come.
+    others_edits: BTreeSet<u64>,
     cut_at: u64,
     merged_at: u64,
     /// The values that own steps have changed since `cut_at`, without those changes.
@@ -55,6 +61,9 @@ impl Exchange {
             in_lockstep: spec.in_lockstep(),
             origin: bytemuck::pod_read_unaligned(&hash.finalize()[..8]),
             first_version: version,
+            is_edited: false,
+            edits: None,
+            others_edits: BTreeSet::new(),
             cut_at: version,
             merged_at: version,
             base: None,
@@ -74,8 +83,31 @@ impl Exchange {
         Err(invalid("with server groups, rows can be set or deleted only before the first step"))
     }
 
+    /// It is final by the time that there are changes to send.
+    pub fn edits(&self) -> u64 {
+        self.edits.unwrap_or(0)
+    }
+
+    fn seal_edits(&mut self, storage: &Storage) -> u64 {
+        *self.edits.get_or_insert_with(|| match storage {
+            Storage::Sparse(rows) if self.is_edited => aside(LONG, || rows.hash_of_changed()),
+            _ => 0,
+        })
+    }
+
+    /// Only changes travel, so groups that start from different rows would never agree.
+    fn check_same_edits(&mut self, storage: &Storage) -> Result<()> {
+        let own = self.seal_edits(storage);
+        if self.others_edits.iter().all(|other| *other == own) {
+            return Ok(());
+        }
+        let text = "the groups did not set or delete the same rows before their first steps";
+        Err(Error::new(ErrorKind::Mismatch, text))
+    }
+
     /// Keeps the values that a step with `pushes` will change. It may be repeated.
     pub fn before_step(&mut self, storage: &Storage, pushes: &[Push], is_lazy: bool) -> Result<()> {
+        self.seal_edits(storage);
         if let (Storage::Sparse(rows), false) = (storage, is_lazy) {
             storage.keep(&mut self.base, rows.arena().iter().map(|row| row.id))?;
         }
@@ -90,7 +122,11 @@ impl Exchange {
         }
         // Where a version names one state of the table, the values change only with it.
         let since = if self.in_lockstep { self.merged_at } else { self.first_version };
-        if let Some(inbox) = self.inbox.as_ref().filter(|_| version > since || is_last) {
+        let is_due = self.inbox.is_some() && (version > since || is_last);
+        if is_due {
+            self.check_same_edits(storage)?;
+        }
+        if let Some(inbox) = self.inbox.as_ref().filter(|_| is_due) {
             aside(LONG, || storage.add_with(self.base.as_mut(), &inbox.contents()?))?;
             self.inbox = None;
         }
@@ -159,6 +195,7 @@ impl Exchange {
             };
             aside(values.len(), || inbox.add(ids, values))?;
             self.last.insert(group, parcel.number);
+            self.others_edits.insert(parcel.edits);
         }
         Ok(())
     }

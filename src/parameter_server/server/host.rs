@@ -9,6 +9,7 @@ use tokio::sync::{Mutex, RwLock, watch};
 use super::catalog::Catalog;
 use super::peers::Peers;
 use super::pool::Pool;
+use crate::Result;
 use crate::parameter_server::attendance::Attendance;
 use crate::parameter_server::checkpoint::{Folder, Ownership};
 use crate::parameter_server::clock::AwakeClock;
@@ -18,7 +19,6 @@ use crate::parameter_server::threads::on_disk;
 use crate::parameter_server::wire::Terms;
 use crate::rendezvous::Store;
 use crate::types::settings::Settings;
-use crate::{Error, ErrorKind, Result};
 
 /// How a server was set up, as its builder has it.
 #[derive(Clone)]
@@ -53,6 +53,7 @@ pub(in crate::parameter_server) struct Site {
     checkpoints: Option<PathBuf>,
     pub(super) ownership: Arc<Ownership>,
     pub(super) settings: Settings,
+    pub(super) store: Arc<dyn Store>,
     pub(super) pool: Pool,
     pub(super) clock: Arc<AwakeClock>,
     /// That of the threads that answer requests.
@@ -76,6 +77,8 @@ pub(in crate::parameter_server) struct Host {
     pub(super) turn: Arc<Mutex<()>>,
     /// Held for reading until a farewell has its reply, so that the server cannot finish first.
     pub(super) farewells: RwLock<()>,
+    /// Held while completions are written to the store, so that the latest are written last.
+    pub(super) recording: Mutex<()>,
 }
 
 impl Site {
@@ -115,13 +118,15 @@ impl Host {
             checkpoints,
             ownership: Arc::new(ownership),
             settings,
+            store,
             clock,
             runtime,
             peers,
         });
         let catalog = Arc::new(Catalog::new(site.clone()));
         let present = watch::Sender::new(Present { epoch: None, stamp: None, catalog });
-        Self { site, present, turn: Arc::default(), farewells: RwLock::new(()) }
+        let (turn, farewells, recording) = Default::default();
+        Self { site, present, turn, farewells, recording }
     }
 
     pub(super) fn catalog(&self) -> Arc<Catalog> {
@@ -184,40 +189,5 @@ impl Host {
         }
         self.present.send_modify(|it| (it.stamp, it.epoch) = (Some(epoch.stamp()), Some(epoch)));
         Ok(self.status())
-    }
-
-    /// Waits until all workers have completed, or none that has not can be expected back.
-    pub(super) async fn finished(self: Arc<Self>) -> Result<()> {
-        let Site { clock, settings, peers, .. } = &*self.site;
-        let (mut changes, mut deadline) = (self.site.attendance.subscribe(), None);
-        let outcome = loop {
-            let attendance = changes.borrow_and_update().clone();
-            if !attendance.is_deserted() {
-                deadline = None;
-                let _ = changes.changed().await;
-                continue;
-            }
-            if let Some(failure) = self.catalog().failure().await {
-                break Err(failure);
-            }
-            if attendance.all_completed() {
-                let parted = peers.parted().await;
-                break self.catalog().failure().await.map_or(parted, Err);
-            }
-            let deadline = *deadline.get_or_insert(clock.now() + settings.timeout);
-            if clock.within(deadline.saturating_sub(clock.now()), changes.changed()).await.is_none()
-            {
-                let missing: Vec<_> = attendance.active().collect();
-                let text = format!(
-                    "{} did not complete, and none of them has been connected for {:.1?} \
-                     (ALLHANDS_TIMEOUT)",
-                    attendance.names(&missing),
-                    settings.timeout
-                );
-                break Err(Error::new(ErrorKind::Timeout, text).blaming(missing));
-            }
-        };
-        drop(self.farewells.write().await);
-        outcome
     }
 }

@@ -2,6 +2,7 @@
 
 mod answer;
 mod catalog;
+mod ending;
 mod exchange;
 pub(super) mod host;
 mod offers;
@@ -122,11 +123,13 @@ impl Server {
     }
 
     /// Waits until every worker has completed. With several groups, it waits for theirs too, and
-    /// for all their changes.
+    /// for all their changes. A job that has only quorum tables does not wait for clients that
+    /// have vanished, once the others have completed.
     ///
     /// # Errors
     /// Once all the workers that have not completed are disconnected: at once with the cause, if a
-    /// table has failed, and otherwise [`Timeout`](ErrorKind::Timeout) if none comes in time.
+    /// table has failed or a restart has lost the work of one that had completed, and otherwise
+    /// [`Timeout`](ErrorKind::Timeout) if none comes in time.
     ///
     /// # Cancel safety
     /// Dropping the future changes nothing.

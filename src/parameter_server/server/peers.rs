@@ -106,16 +106,19 @@ pub(super) async fn send_changes(slot: Arc<Slot>, peer: usize) {
 async fn send_next(slot: &Slot, peer: usize) -> Result<()> {
     let next = |visit: &mut Visit<'_>| {
         let exchange = visit.table.exchange.as_ref().expect("there are peers");
-        Ok(exchange.next_for(peer).map(|next| (next, visit.table.spec.clone(), exchange.origin)))
+        Ok(exchange
+            .next_for(peer)
+            .map(|next| (next, visit.table.spec.clone(), exchange.origin, exchange.edits())))
     };
-    let (site, ((number, changes), spec, origin)) = (&slot.site, slot.until(FOREVER, next).await?);
+    let (site, ((number, changes), spec, origin, edits)) =
+        (&slot.site, slot.until(FOREVER, next).await?);
     let (ids, values) = (&changes.ids, &changes.values);
     let width = values.len() / ids.len().max(1);
     let rows = (site.client(peer).await?.terms.max_request_bytes / (8 + 4 * width)).max(1);
     for piece in 0..ids.len().div_ceil(rows).max(1) {
         let (start, end) = (piece * rows, (piece + 1) * rows);
         let values = &values[start * width..values.len().min(end * width)];
-        let parcel = Parcel { spec: spec.clone(), origin, number: (number, piece) };
+        let parcel = Parcel { spec: spec.clone(), origin, edits, number: (number, piece) };
         site.tell(peer, PeerMessage::Changes(parcel), &ids[start..ids.len().min(end)], values)
             .await?;
     }

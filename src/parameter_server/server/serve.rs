@@ -3,10 +3,11 @@
 
 use std::future::pending;
 use std::io;
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
-use allhands_transports::Connection;
+use allhands_transports::{Connection, tcp};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::TcpStream;
 
@@ -22,7 +23,7 @@ use crate::parameter_server::{arrays, invalid, whereabouts};
 use crate::runtime::Incoming;
 use crate::{Error, ErrorKind, Result};
 
-/// How long a worker whose link has closed may take to open another.
+/// How long a worker whose link has ended in good order may take to open another.
 const GRACE: Duration = Duration::from_secs(1);
 
 async fn end_with(error: Error, worker: usize, stream: &mut Socket) {
@@ -127,20 +128,25 @@ impl Host {
             Reply::Welcome { terms: site.terms, silence, whereabouts: whereabouts(), key };
         // If this fails, so does the first read.
         let _ = wire::write(&mut stream, welcome, &[], &[]).await;
-        let fate = loop {
+        let (fate, grace) = loop {
             let echo = async {
                 let beat = stream.read_u8().await?;
                 stream.write_u8(beat).await
             };
             match site.clock.within(silence, echo).await {
                 Some(Ok(())) => {}
-                Some(Err(_)) => break Presence::Exited,
-                None => break Presence::Frozen,
+                Some(Err(error)) if error.kind() == io::ErrorKind::UnexpectedEof => {
+                    break (Presence::Exited, GRACE);
+                }
+                // Firewalls reset the links of living processes, so only silence can follow from it.
+                Some(Err(_)) => break (Presence::Frozen, silence),
+                None => break (Presence::Frozen, Duration::ZERO),
             }
         };
+        // An orderly end would tell the worker that this process has exited.
+        tcp::reset_on_close(stream.get_ref());
         drop(stream);
         let Some(link) = link else { return };
-        let grace = if fate == Presence::Exited { GRACE } else { Duration::ZERO };
         for (presence, time) in
             [(Presence::Lapsed, grace), (Presence::Vacant, site.terms.replacement_timeout)]
         {
@@ -164,7 +170,7 @@ impl Host {
             return Ok(None);
         }
         let (mut changes, mut link) = (site.attendance.subscribe(), None);
-        let seated = async {
+        let mut seated = pin!(async {
             loop {
                 if is_repeat {
                     check_place(&site.attendance(), worker, session)?;
@@ -177,14 +183,23 @@ impl Host {
                 }
                 let _ = changes.changed().await;
             }
-        };
+        });
         // A replacement may come before its predecessor is known to be gone.
         let replaces = !site.terms.replacement_timeout.is_zero();
-        let patience = 3 * GRACE + site.settings.liveness_timeout * u32::from(replaces);
-        site.clock.within(patience, seated).await.unwrap_or_else(|| {
-            let holder = site.attendance().names(&[worker]);
-            let text = format!("{holder} is connected already: each worker needs its own number");
-            Err(Error::new(ErrorKind::Connect, text).blaming(vec![worker]))
-        })
+        let mut patience = 3 * GRACE + site.settings.liveness_timeout * u32::from(replaces);
+        loop {
+            if let Some(outcome) = site.clock.within(patience, &mut seated).await {
+                return outcome;
+            }
+            // A holder with no link either comes back or is given up.
+            let attendance = site.attendance();
+            if attendance.is_here(worker) && !attendance.has_lapsed(worker) {
+                let holder = attendance.names(&[worker]);
+                let text =
+                    format!("{holder} is connected already: each worker needs its own number");
+                return Err(Error::new(ErrorKind::Connect, text).blaming(vec![worker]));
+            }
+            patience = GRACE;
+        }
     }
 }

@@ -222,6 +222,9 @@ impl Visit<'_> {
         }
         let Offer { step, what, .. } = self.table.offers.take(worker, id).ok_or_else(lapsed)?;
         self.table.check_whole()?;
+        if let Some(exchange) = &mut self.table.exchange {
+            exchange.is_edited |= matches!(what, Offered::Set(_) | Offered::Delete(_));
+        }
         match what {
             Offered::Set(Push { rows: mut reservation, values, .. }) => {
                 let rows = rows(&mut self.table.storage)?;
@@ -259,6 +262,10 @@ impl Visit<'_> {
         let outcome = match visitor.pushed {
             Some(outcome) => outcome,
             None => match self.table.steps.admit(submission, self.attendance)? {
+                Admission::Answer(Outcome::Duplicate) => {
+                    self.table.steps.note_duplicate(submission);
+                    Outcome::Duplicate
+                }
                 Admission::Answer(outcome) => outcome,
                 Admission::Wait => return Ok(None),
                 Admission::Take if is_backed_up => return Ok(None),

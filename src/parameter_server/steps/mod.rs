@@ -35,6 +35,8 @@ const ATTEMPTS_IN_A_ROUND: usize = 4;
 pub(super) struct PushId {
     pub handle: u64,
     pub number: u64,
+    /// The process that made the push.
+    pub session: u64,
 }
 
 /// Whose push this is, and the version that it was computed from.
@@ -68,6 +70,8 @@ pub(super) struct Sequencer<P> {
     version: u64,
     /// The pushes for the step `version`.
     held: BTreeMap<(usize, PushId), P>,
+    /// The pushes for that step that were answered as duplicates, by worker.
+    duplicates: HashMap<usize, PushId>,
     /// Steps that have ended, for the caller to apply.
     due: VecDeque<Vec<P>>,
     latest: Option<Arc<StepResult>>,
@@ -91,6 +95,7 @@ impl<P> Sequencer<P> {
             mode,
             version,
             held: BTreeMap::new(),
+            duplicates: HashMap::new(),
             due: VecDeque::new(),
             latest: None,
             taken: HashMap::new(),
@@ -168,7 +173,7 @@ impl<P> Sequencer<P> {
 
     /// A worker's pushes for the present step.
     pub fn held_from(&self, worker: usize) -> impl Iterator<Item = PushId> {
-        let from_worker = self.held.range((worker, PushId { handle: 0, number: 0 })..);
+        let from_worker = self.held.range((worker, PushId { handle: 0, number: 0, session: 0 })..);
         from_worker.take_while(move |(key, _)| key.0 == worker).map(|(key, _)| key.1)
     }
 
@@ -213,11 +218,30 @@ impl<P> Sequencer<P> {
             Mode::Synchronous if step == version && held == 0 => Admission::Take,
             Mode::Synchronous if step == version + 1 && held > 0 => Admission::Wait,
             Mode::Quorum(_) if step == version && held < ATTEMPTS_IN_A_ROUND => Admission::Take,
-            Mode::Synchronous if step == version => Admission::Answer(Outcome::Duplicate),
+            Mode::Synchronous if step == version => self.admit_second(worker, id)?,
             Mode::Quorum(_) if step == version => Admission::Answer(Outcome::Duplicate),
             Mode::Quorum(_) if step < version => Admission::Answer(Outcome::TooLate),
             _ => return Err(self.wrong_step(step)),
         })
+    }
+
+    /// A replacement may repeat its predecessor's push for a synchronous step. A second push from
+    /// one process has gradients of its own, which must not vanish without an error.
+    fn admit_second(&self, worker: usize, id: PushId) -> Result<Admission> {
+        let mut earlier = self.held_from(worker).chain(self.duplicates.get(&worker).copied());
+        if earlier.any(|earlier| earlier.session == id.session && earlier != id) {
+            return Err(invalid(format!(
+                "worker {worker} has pushed for version {} already, and a synchronous step takes \
+                 one push from each worker",
+                self.version
+            )));
+        }
+        Ok(Admission::Answer(Outcome::Duplicate))
+    }
+
+    /// Notes a push that was answered as a duplicate, so that it is its process's one push.
+    pub fn note_duplicate(&mut self, Submission { worker, id, .. }: Submission) {
+        self.duplicates.insert(worker, id);
     }
 
     fn wrong_step(&self, step: u64) -> Error {
@@ -319,6 +343,7 @@ impl<P> Sequencer<P> {
             self.fail(Error::new(ErrorKind::Corrupt, text));
             return self.check();
         };
+        self.duplicates.clear();
         self.due.push_back(pushes);
         self.latest = Some(Arc::new(result));
         self.version += 1;

@@ -12,7 +12,7 @@ struct Slice {
 }
 
 fn submission(worker: usize, step: u64) -> Submission {
-    Submission { worker, id: PushId { handle: 1, number: step + 1 }, step }
+    Submission { worker, id: PushId { handle: 1, number: step + 1, session: 0 }, step }
 }
 
 fn quorum(threshold: usize, minimum: usize) -> Mode {
@@ -135,7 +135,8 @@ fn slices_of_a_quorum_table_apply_the_same_pushes_though_workers_stop_half_way()
             next[worker] = match next[worker].clone() {
                 _ if random.u8(..8) == 0 => Next::AskHome,
                 Next::AskHome => {
-                    let (id, step) = (PushId { handle: 1, number }, home.steps.version());
+                    let (id, step) =
+                        (PushId { handle: 1, number, session: 0 }, home.steps.version());
                     let submission = Submission { worker, id, step };
                     home.push(now, submission).unwrap();
                     Next::Leave(submission, home.steps.latest().cloned())

@@ -14,6 +14,8 @@ use crate::{ErrorKind, Result, runtime};
 
 /// If steps outrun this many attempts to cut at the newest version, a later one is aimed at.
 const MISSES_BEFORE_LEADING: u32 = 3;
+/// How often a connection may break under a save before it fails.
+const ATTEMPTS: usize = 5;
 
 /// What a checkpoint holds.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -65,10 +67,18 @@ impl Worker {
     async fn save(&self, name: &str, is_aligned: bool) -> Result<Checkpoint> {
         let save = async {
             check_name(name)?;
-            let (cluster, attempt) =
-                (self.cluster().await?, u64::from_le_bytes(runtime::random()?));
-            let save = Save { worker: self, cluster: &cluster, name, attempt, is_aligned };
-            self.explained(&cluster, save.run().await).await
+            let (cluster, mut attempts) = (self.cluster().await?, 1);
+            loop {
+                let attempt = u64::from_le_bytes(runtime::random()?);
+                let save = Save { worker: self, cluster: &cluster, name, attempt, is_aligned };
+                match save.run().await {
+                    // If the connection broke because its server is gone, the next dial shows it.
+                    Err(error) if error.kind() == ErrorKind::Stalled && attempts < ATTEMPTS => {
+                        attempts += 1;
+                    }
+                    saved => return self.explained(&cluster, saved).await,
+                }
+            }
         };
         save.await.map_err(|error| error.during(format_args!("checkpoint {name:?} failed")))
     }

@@ -9,6 +9,7 @@ use futures_util::future::{join_all, try_join_all};
 use parking_lot::Mutex;
 
 use crate::parameter_server::client::{Arrays, Caller, Client};
+use crate::parameter_server::completions::Completions;
 use crate::parameter_server::epoch::{self, Epoch, Restored, Status};
 use crate::parameter_server::placement::mix;
 use crate::parameter_server::steps::PushId;
@@ -57,6 +58,12 @@ impl Cluster {
 
     pub async fn call(&self, server: usize, request: &Query, arrays: Arrays<'_>) -> Result<Reply> {
         self.clients[server].call(self.stamp, request, arrays).await
+    }
+
+    /// Sends `request` to every server, even if some fail.
+    pub async fn tell_all(&self, request: &Query) -> Result<()> {
+        let calls = (0..self.clients.len()).map(|it| self.call(it, request, Arrays::default()));
+        join_all(Vec::from_iter(calls)).await.into_iter().try_for_each(|reply| reply.map(drop))
     }
 
     /// What calls that belong to an earlier epoch fail with.
@@ -143,10 +150,28 @@ impl Finder {
             Ok(same) if same.stamp == cluster.stamp => error,
             Ok(later) if later.restored.is_none() => error.during(later.restarted()),
             Ok(later) => {
-                current.insert(Arc::new(Cluster { is_unheeded: true.into(), ..later })).restarted()
+                let later = Arc::new(Cluster { is_unheeded: true.into(), ..later });
+                let recall = self.clone().recall(cluster.stamp, later.clone());
+                if let Err(error) = self.caller.endpoint.run(recall).await {
+                    tracing::warn!(%error, "the servers may wait for workers that had completed");
+                }
+                current.insert(later).restarted()
             }
             Err(error) => error,
         }
+    }
+
+    /// Tells the servers of `later` which workers had completed in the epoch `stamp`.
+    async fn recall(self: Arc<Self>, stamp: u64, later: Arc<Cluster>) -> Result<()> {
+        let Caller { worker, store, settings, .. } = &*self.caller;
+        if *worker == GUEST {
+            return Ok(());
+        }
+        let workers = Completions::read(&**store, &settings.job, stamp).await?;
+        if workers.is_empty() {
+            return Ok(());
+        }
+        later.tell_all(&Query::Recall(workers)).await
     }
 
     /// Brings all servers into one epoch. A server that is gone is taken to have been so `since`.

@@ -30,14 +30,14 @@ impl DenseTable {
     ///
     /// # Errors
     /// [`Argument`](crate::ErrorKind::Argument) for a wrong length, a value that is not finite, a
-    /// negative weight, a worker that has completed, or a version that a synchronous table is not at.
+    /// negative weight, a worker that has completed, a version that a synchronous table is not at,
+    /// or a second push for a synchronous step.
     /// [`System`](crate::ErrorKind::System) if a server has no memory for it. A push that one
     /// server refuses is applied on none, and the step is unharmed.
     ///
     /// # Cancel safety
-    /// A push that fails or is dropped may have reached some slices. If the next push through this
-    /// handle is for the same version, it is taken for a retry, so give it the same gradient: each
-    /// slice applies it once.
+    /// A push that fails or is dropped may have reached some slices. Repeat it through this handle
+    /// with the same version, gradient and weight, and each slice applies it once.
     pub async fn push(&mut self, version: u64, gradient: &[f32], weight: f32) -> Result<Receipt> {
         self.0.push(version, &[], gradient, weight, None).await
     }

@@ -1,5 +1,4 @@
-//! One handle to a table: declaring it, and numbering what is sent through it so that a retry is
-//! applied once.
+//! One handle to a table: declaring it, and pushing and editing through it.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -10,6 +9,7 @@ use super::Worker;
 use super::cluster::Cluster;
 use super::delivery::{Delivery, deliver};
 use super::remote::{Part, Remote};
+use super::retries::{Attempt, Content, PushNumbers};
 use crate::parameter_server::client::Arrays;
 use crate::parameter_server::declaration::Spec;
 use crate::parameter_server::steps::PushId;
@@ -21,10 +21,8 @@ use crate::{Result, runtime};
 pub(super) struct Handle {
     pub table: Arc<Remote>,
     pub declared_at: u64,
-    last_push: PushId,
+    pushes: PushNumbers,
     last_edit: PushId,
-    /// The step of the last push, if it never got its answer and some slice may have taken it.
-    unanswered: Option<u64>,
 }
 
 /// A table's part in [`Worker::push_together`].
@@ -45,6 +43,15 @@ async fn ask_home(cluster: &Cluster, name: &str, request: Query) -> Result<(Spec
     }
 }
 
+/// Tells the servers that hold no part of a new table what mode it has.
+async fn announce(cluster: &Cluster, spec: &Spec) -> Result<()> {
+    let (servers, declared) = (cluster.clients.len(), Query::Declared(spec.pace));
+    let (home, slices) = (placement::home(&spec.name, servers), placement::slices(spec, servers));
+    let others = (slices.len()..servers).map(|place| (home + place) % servers);
+    let calls = others.map(|server| cluster.call(server, &declared, Arrays::default()));
+    try_join_all(Vec::from_iter(calls)).await.map(drop)
+}
+
 impl Handle {
     pub async fn declare(worker: &Worker, spec: Spec, values: Option<&[f32]>) -> Result<Self> {
         let declare = async {
@@ -54,6 +61,9 @@ impl Handle {
             let declare = async {
                 let (first, yours) =
                     ask_home(&cluster, &spec.name, Query::Claim(spec.clone())).await?;
+                if yours {
+                    announce(&cluster, &first).await?;
+                }
                 Self::open(worker, &cluster, first, values.filter(|_| yours)).await
             };
             worker.explained(&cluster, declare.await).await
@@ -102,9 +112,11 @@ impl Handle {
         let table =
             Arc::new(Remote { worker: worker.clone(), cluster: cluster.clone(), spec, slices });
         let handle = u64::from_le_bytes(runtime::random()?);
-        let [last_push, last_edit] = [handle, !handle].map(|handle| PushId { handle, number: 0 });
+        let session = worker.caller().session;
+        let [last_push, last_edit] =
+            [handle, !handle].map(|handle| PushId { handle, number: 0, session });
         cluster.is_unheeded.store(false, Relaxed);
-        Ok(Self { table, declared_at, last_push, last_edit, unanswered: None })
+        Ok(Self { table, declared_at, pushes: PushNumbers::after(last_push), last_edit })
     }
 
     /// Pushes, and pulls too if there is an `output`, which only a dense table may have.
@@ -119,73 +131,21 @@ impl Handle {
         let table = self.table.clone();
         let push = async {
             output.iter().try_for_each(|output| table.check_length("output", ids, output))?;
-            let delivery = self.delivery(step, ids, gradient, weight)?;
+            let mut attempt = self.pushes.begin(Content { step, ids, values: gradient, weight });
+            let delivery = delivery_of(&table, &attempt)?;
             let receipt = if table.spec.has_rounds() {
-                let mut receipt = self.enter_round(step, delivery).await?;
+                let mut receipt = enter_round(&mut attempt, delivery).await?;
                 if let Some(output) = output {
                     receipt.version = table.try_pull(step + 1, ids, true, output).await?;
                 }
                 receipt
             } else {
-                self.deliver(step, delivery, output).await?
+                deliver_push(&mut attempt, delivery, output).await?
             };
-            self.unanswered = None;
+            attempt.answered();
             Ok(receipt)
         };
         table.explained("push to", push.await).await
-    }
-
-    /// Checks a push, and gives it a new number unless it is a retry.
-    fn delivery<'a>(
-        &mut self,
-        step: u64,
-        ids: &'a [u64],
-        gradient: &'a [f32],
-        weight: f32,
-    ) -> Result<Delivery<'a>> {
-        check_weight(weight)?;
-        self.table.check_length("gradient", ids, gradient)?;
-        let (table, parts) = (self.table.clone(), self.table.parts(ids, Some(gradient))?);
-        if self.unanswered != Some(step) {
-            self.unanswered = None;
-            self.last_push.number += 1;
-        }
-        Ok(Delivery {
-            table,
-            id: self.last_push,
-            change: Change::Push { weight },
-            news: None,
-            parts,
-        })
-    }
-
-    async fn deliver(
-        &mut self,
-        step: u64,
-        delivery: Delivery<'_>,
-        output: Option<&mut [f32]>,
-    ) -> Result<Receipt> {
-        let replies = deliver(&[delivery], step, output, || self.unanswered = Some(step)).await?;
-        worst(replies.into_iter().flatten())
-    }
-
-    /// Leaves the push with every slice, and only then arrives in the round.
-    async fn enter_round(&mut self, step: u64, delivery: Delivery<'_>) -> Result<Receipt> {
-        let table = self.table.clone();
-        let (version, news) = table.news(0).await?;
-        if version <= step {
-            let left = self.deliver(step, Delivery { news, ..delivery }, None).await?;
-            if left.outcome == Outcome::Duplicate {
-                return Ok(left);
-            }
-        }
-        let receipt = table.ask_one(0, None, Action::Arrive { id: self.last_push, step }).await?;
-        // Other groups need this round's changes even if nobody here asks for them.
-        if table.cluster.terms().groups.count > 1 {
-            let news = table.news(0).await?.1;
-            table.ask(news, Action::Await { at_least: 0 }, &table.empty_parts(), None).await?;
-        }
-        worst([receipt])
     }
 
     /// Sets the rows `ids` to `values`, or with none deletes them.
@@ -267,7 +227,7 @@ impl Worker {
         step: u64,
         mut gradients: Vec<Gradient<'_>>,
     ) -> Result<Vec<Receipt>> {
-        let (mut summed, mut deliveries) = (Vec::new(), Vec::new());
+        let mut summed = Vec::new();
         for Gradient { handle, ids, values, .. } in &gradients {
             let Remote { worker, spec, .. } = &*handle.table;
             if !spec.is_synchronous() || !Arc::ptr_eq(&worker.0, &self.0) {
@@ -278,19 +238,58 @@ impl Worker {
             }
             summed.push(handle.table.without_repeats(ids, values)?);
         }
+        let (mut attempts, mut deliveries) = (Vec::new(), Vec::new());
         for (Gradient { handle, ids, values, weight }, summed) in gradients.iter_mut().zip(&summed)
         {
             let (ids, values) = summed.as_ref().map_or((*ids, *values), |(ids, sums)| (ids, sums));
-            let (delivery, name) =
-                (handle.delivery(step, ids, values, *weight), &handle.table.spec.name);
+            let attempt = handle.pushes.begin(Content { step, ids, values, weight: *weight });
+            let (delivery, name) = (delivery_of(&handle.table, &attempt), &handle.table.spec.name);
             deliveries
                 .push(delivery.map_err(|error| error.during(format_args!("table {name:?}")))?);
+            attempts.push(attempt);
         }
-        let mut mark = |step| gradients.iter_mut().for_each(|it| it.handle.unanswered = step);
-        let replies = deliver(&deliveries, step, None, || mark(Some(step))).await?;
-        mark(None);
+        let commit = || attempts.iter_mut().for_each(Attempt::commit);
+        let replies = deliver(&deliveries, step, None, commit).await?;
+        attempts.into_iter().for_each(Attempt::answered);
         replies.into_iter().map(worst).collect()
     }
+}
+
+/// Checks a push, and cuts it into its slices' parts.
+fn delivery_of<'a>(table: &Arc<Remote>, attempt: &Attempt<'a>) -> Result<Delivery<'a>> {
+    let Content { ids, values, weight, .. } = attempt.content;
+    check_weight(weight)?;
+    table.check_length("gradient", ids, values)?;
+    let (change, parts) = (Change::Push { weight }, table.parts(ids, Some(values))?);
+    Ok(Delivery { table: table.clone(), id: attempt.id, change, news: None, parts })
+}
+
+async fn deliver_push(
+    attempt: &mut Attempt<'_>,
+    delivery: Delivery<'_>,
+    output: Option<&mut [f32]>,
+) -> Result<Receipt> {
+    let replies = deliver(&[delivery], attempt.content.step, output, || attempt.commit()).await?;
+    worst(replies.into_iter().flatten())
+}
+
+/// Leaves the push with every slice, and only then arrives in the round.
+async fn enter_round(attempt: &mut Attempt<'_>, delivery: Delivery<'_>) -> Result<Receipt> {
+    let (table, step) = (delivery.table.clone(), attempt.content.step);
+    let (version, news) = table.news(0).await?;
+    if version <= step {
+        let left = deliver_push(attempt, Delivery { news, ..delivery }, None).await?;
+        if left.outcome == Outcome::Duplicate {
+            return Ok(left);
+        }
+    }
+    let receipt = table.ask_one(0, None, Action::Arrive { id: attempt.id, step }).await?;
+    // Other groups need this round's changes even if nobody here asks for them.
+    if table.cluster.terms().groups.count > 1 {
+        let news = table.news(0).await?.1;
+        table.ask(news, Action::Await { at_least: 0 }, &table.empty_parts(), None).await?;
+    }
+    worst([receipt])
 }
 
 /// The oldest receipt, with the worst outcome.

@@ -7,6 +7,7 @@ mod dense;
 mod handle;
 mod reader;
 mod remote;
+mod retries;
 mod share;
 mod sparse;
 
@@ -17,8 +18,6 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use futures_util::future::join_all;
-
 pub use self::checkpoint::Checkpoint;
 use self::cluster::{Cluster, Finder};
 pub use self::dense::DenseTable;
@@ -27,7 +26,7 @@ use self::handle::Handle;
 pub use self::reader::Reader;
 pub use self::share::{DenseShare, SparseShare};
 pub use self::sparse::{Page, Prefetch, SparseTable};
-use super::client::{Arrays, Caller};
+use super::client::Caller;
 use super::clock::AwakeClock;
 use super::declaration::Shape;
 use super::wire::{GUEST, Query};
@@ -257,10 +256,18 @@ impl Worker {
         if cluster.is_unheeded.swap(false, Relaxed) {
             return Err(cluster.restarted());
         }
-        let tell = |server| cluster.call(server, &Query::Complete, Arrays::default());
+        // A server that is told may finish, and could then not go back with a lost one's replacement.
+        let mut present = Ok(());
+        if cluster.terms().replaces_servers() {
+            present = self.explained(&cluster, cluster.tell_all(&Query::Status).await).await;
+            if present.as_ref().is_err_and(|error| error.kind() == ErrorKind::Restarted) {
+                return present;
+            }
+        }
         // One server's failure must not keep the others from finishing.
-        let told = join_all((0..cluster.clients.len()).map(tell)).await;
-        self.explained(&cluster, told.into_iter().try_for_each(|told| told.map(drop))).await
+        let told = cluster.tell_all(&Query::Complete).await;
+        present?;
+        self.explained(&cluster, told).await
     }
 
     fn caller(&self) -> &Caller {

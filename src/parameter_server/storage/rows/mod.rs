@@ -89,6 +89,19 @@ impl Rows {
         self.arena.width()
     }
 
+    /// A hash of the rows whose values are not those that they were made with, in any order.
+    pub fn hash_of_changed(&self) -> u64 {
+        let (mut total, mut first) = (0_u64, vec![0.0; self.width()]);
+        for row in self.arena.iter() {
+            self.initial.fill_row(row.id, &mut first);
+            if *row.values != *first {
+                let add = |hash: u64, value: &f32| mix(hash ^ u64::from(value.to_bits()));
+                total = total.wrapping_add(row.values.iter().fold(mix(!row.id), add));
+            }
+        }
+        total
+    }
+
     /// The values and the state of the row with this number.
     pub fn row_mut(&mut self, number: u32) -> (&mut [f32], &mut [f32]) {
         self.arena.row_mut(number)
