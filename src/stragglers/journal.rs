@@ -8,6 +8,7 @@
 use std::collections::VecDeque;
 use std::fs::{self, File};
 use std::io::{self, Write};
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::Path;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock, Weak};
@@ -132,8 +133,10 @@ impl Journal {
         let start = postcard::to_extend(&Record::Header(header), MAGIC.to_vec());
         let start = start.map_err(io::Error::other)?;
         let create = |folder: &Path| {
-            fs::create_dir_all(folder)?;
-            let mut file = File::create_new(folder.join(name))?;
+            // Labels, sizes and host names are the job's own business.
+            fs::DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
+            let path = folder.join(name);
+            let mut file = File::options().write(true).create_new(true).mode(0o600).open(path)?;
             file.write_all(&start).map(|()| file)
         };
         let file = folder.map(|folder| {

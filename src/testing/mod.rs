@@ -169,7 +169,9 @@ pub fn block_on<F: Future>(future: F) -> F::Output {
 }
 
 fn scratch() -> TempDir {
-    let folder = TempDir::with_prefix("allhands-test-").expect("cannot make a temporary folder");
+    let private = std::os::unix::fs::PermissionsExt::from_mode(0o700);
+    let folder = tempfile::Builder::new().prefix("allhands-test-").permissions(private).tempdir();
+    let folder = folder.expect("cannot make a temporary folder");
     std::fs::create_dir(folder.path().join("store")).expect("cannot make the store's folder");
     folder
 }

@@ -38,6 +38,20 @@ fn rows(folder: &Path) -> Vec<Vec<String>> {
 }
 
 #[test]
+fn records_and_the_folders_that_we_make_are_private() {
+    use std::os::unix::fs::MetadataExt;
+    let body = |rank: Rank| rank.connect_blocking().unwrap().barrier().unwrap();
+    Ranks::new(2).supervise(body, |launcher| {
+        let folder = &*launcher.rank(0).folder().join("calls");
+        all_succeed(&mut launcher.env("ALLHANDS_RECORD", folder).start_all());
+        let mode = |path: &Path| path.metadata().unwrap().mode() & 0o777;
+        let files = folder.read_dir().unwrap().map(|entry| mode(&entry.unwrap().path()));
+        assert_eq!(files.collect::<Vec<_>>(), [0o600; 2]);
+        assert_eq!([folder, folder.parent().unwrap()].map(mode), [0o700; 2]);
+    });
+}
+
+#[test]
 fn a_finished_job_leaves_every_call_and_names_its_late_rank() {
     let body = |rank: Rank| run_with_a_late_rank(&mut rank.connect_blocking().unwrap(), 1, 100);
     record(3, body, |folder, processes| {
