@@ -14,7 +14,7 @@ use tokio::time::timeout;
 use url::Url;
 
 use crate::backend::Backend;
-use crate::error::{Result, StoreError};
+use crate::error::{Result, StoreError, StoreErrorKind};
 use crate::name;
 use crate::store::check_length;
 
@@ -27,6 +27,8 @@ const DELETE: u8 = 8;
 const MAGIC: u32 = 0x3C85_F7CE;
 /// Before PyTorch 2.2 there was no `VALIDATE`, and every opcode was one lower.
 const OLD_COUNT: u8 = COUNT - 1;
+/// What a server that takes only TLS, which PyTorch 2.16 added, answers to any other request.
+const TLS_REQUIRED: u32 = 0x7F4C_5352;
 /// How long a question may go unanswered before we say that no more bytes will come. An old server
 /// serves nobody else meanwhile. Saying so at once would lose the answer behind some proxies.
 const HANG_UP_AFTER: Duration = Duration::from_millis(250);
@@ -69,6 +71,9 @@ impl Torch {
         let Err(fault) = count_keys(self.connect(&greeted(&[COUNT])).await?).await else {
             return Ok(());
         };
+        if fault.kind() == StoreErrorKind::Denied {
+            return Err(fault);
+        }
         // A current server drops a connection that does not begin with the greeting.
         count_keys(self.connect(&[OLD_COUNT]).await?).await.map_err(|_| fault)?;
         Err(StoreError::invalid(
@@ -124,12 +129,23 @@ async fn count_keys(mut stream: TcpStream) -> Result<()> {
     if silent {
         stream.shutdown().await.map_err(broken)?;
     }
-    let count = stream.read_i64_le().await.map_err(|error| match silent {
+    let unanswered = |error| match silent {
         // It closed only because we did.
         true => StoreError::unavailable("the server did not answer"),
         false => broken(error),
-    })?;
-    u32::try_from(count).map(drop).map_err(|_| foreign())
+    };
+    // A count has 64 bits, of which the upper half is zero. The demand for TLS has only 32.
+    if stream.read_u32_le().await.map_err(unanswered)? == TLS_REQUIRED {
+        return Err(StoreError::new(
+            StoreErrorKind::Denied,
+            "this TCPStore takes only TLS (TORCH_TCPSTORE_TLS_*), which our client does not speak; \
+             set ALLHANDS_STORE to another store, such as a folder that every rank can reach",
+        ));
+    }
+    match stream.read_u32_le().await.map_err(unanswered)? {
+        0 => Ok(()),
+        _ => Err(foreign()),
+    }
 }
 
 fn blob(bytes: &[u8]) -> Vec<u8> {

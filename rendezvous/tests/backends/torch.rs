@@ -3,7 +3,7 @@
 use std::io::{self, Read, Write};
 use std::sync::mpsc;
 
-use allhands_rendezvous::StoreErrorKind::{Invalid, Unavailable};
+use allhands_rendezvous::StoreErrorKind::{Denied, Invalid, Unavailable};
 use allhands_rendezvous::open;
 
 use crate::fails;
@@ -46,6 +46,15 @@ async fn a_current_server_that_is_slow_to_answer_is_not_taken_for_an_old_one() {
         _ => Ok(()),
     });
     assert_eq!(open(&format!("tcp://{address}"), None).unwrap().get("key").await.unwrap(), None);
+}
+
+#[tokio::test]
+async fn a_server_that_takes_only_tls_is_named_at_once() {
+    // PyTorch 2.16 answers these four bytes to a request in the clear, and closes.
+    let address =
+        listen(|mut stream| take::<6>(&stream).and_then(|_| stream.write_all(b"RSL\x7F")));
+    let store = open(&format!("tcp://{address}"), None).unwrap();
+    fails(store.wait(&["key"], PATIENCE).await, Denied, &["TORCH_TCPSTORE_TLS", "ALLHANDS_STORE"]);
 }
 
 #[tokio::test]
