@@ -101,7 +101,18 @@ pub(crate) fn failed(error: reqwest::Error) -> StoreError {
     let error = error.without_url();
     let cause = root_cause(&error);
     #[cfg(feature = "https")]
-    if cause.is::<rustls::Error>() {
+    if let Some(error) = cause.downcast_ref::<rustls::Error>() {
+        use rustls::CertificateError as Flaw;
+        let cause = match error {
+            // rustls prints these as the bytes of their object identifiers.
+            rustls::Error::InvalidCertificate(
+                Flaw::UnsupportedSignatureAlgorithmContext { .. }
+                | Flaw::UnsupportedSignatureAlgorithmForPublicKeyContext { .. },
+            ) => "the server's certificate is signed in a way that we cannot verify, such as on \
+                  the curve P-521, with Ed448 or with SHA-1"
+                .to_owned(),
+            _ => error.to_string(),
+        };
         return StoreError::new(StoreErrorKind::Denied, format!("TLS failed: {cause}"));
     }
     if error.is_builder() { StoreError::invalid(cause) } else { StoreError::unavailable(cause) }
