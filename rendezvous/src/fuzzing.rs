@@ -79,9 +79,12 @@ pub fn http_reply(bytes: &[u8]) {
         #[cfg(feature = "webhdfs")]
         assert!(!matches!(crate::hadoop::web::interpret(reply), Ok(Some(_))));
         #[cfg(any(feature = "s3", feature = "gcs", feature = "azure"))]
-        assert!(
-            crate::cloud::requests::judge(status, bytes).is_err()
-                || status == StatusCode::NOT_FOUND
-        );
+        {
+            use crate::cloud::requests::{Service, judge};
+            assert!(
+                judge(Service::Storage, status, bytes).is_err() || status == StatusCode::NOT_FOUND
+            );
+            assert!(judge(Service::Tokens, status, bytes).is_err());
+        }
     }
 }

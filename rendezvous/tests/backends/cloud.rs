@@ -136,3 +136,70 @@ async fn azure_tells_refusals_apart() {
         refusals_are_told_apart("az://container/folder").await;
     }
 }
+
+#[cfg(feature = "azure")]
+#[tokio::test]
+async fn azures_managed_identity_is_asked_again_after_404_and_410() {
+    let statuses = std::sync::Mutex::new([404, 410].into_iter());
+    let identity = mock(move |_| match statuses.lock().unwrap().next() {
+        Some(status) => reply(status, r#"{"error": "unknown", "error_description": "Updating"}"#),
+        None => reply(200, r#"{"access_token": "token", "expires_on": "99999999999"}"#),
+    });
+    let (endpoint, identity) = (refusing_endpoint(), format!("http://{identity}"));
+    let variables = [
+        ("AZURE_STORAGE_ENDPOINT", &*endpoint),
+        ("AZURE_MSI_ENDPOINT", &*identity),
+        ("AZURE_ALLOW_HTTP", "true"),
+        ("AZURE_STORAGE_ACCOUNT_NAME", "account"),
+    ];
+    if in_child_with(&variables) {
+        let store = open("az://container/folder", None).unwrap();
+        fails(store.get("absent").await, Unavailable, &["token service", "404", "Updating"]);
+        fails(store.get("absent").await, Unavailable, &["410"]);
+        assert_eq!(store.get("absent").await.unwrap(), None);
+    }
+}
+
+#[cfg(feature = "azure")]
+#[tokio::test]
+async fn azures_token_service_is_quoted_without_secrets() {
+    let authority = mock(|_| {
+        let description =
+            r"AADSTS7000215: Invalid secret hunter22 or 'eyJhbGci.e30.c2ln'.\r\nTrace";
+        let fields = format!(r#""error_description": "{description}", "request": "echo""#);
+        reply(401, format!(r#"{{"error": "invalid_client", {fields}}}"#))
+    });
+    let (endpoint, authority) = (refusing_endpoint(), format!("http://{authority}"));
+    let variables = [
+        ("AZURE_STORAGE_ENDPOINT", &*endpoint),
+        ("AZURE_AUTHORITY_HOST", &*authority),
+        ("AZURE_MSI_ENDPOINT", &*authority),
+        ("AZURE_ALLOW_HTTP", "true"),
+        ("AZURE_STORAGE_ACCOUNT_NAME", "account"),
+        ("AZURE_TENANT_ID", "tenant"),
+        ("AZURE_CLIENT_ID", "client"),
+        ("AZURE_CLIENT_SECRET", "hunter22"),
+    ];
+    if in_child_with(&variables) {
+        let outcome = open("az://container/folder", None).unwrap().get("absent").await;
+        let text = fails(outcome, Denied, &["invalid_client", "AADSTS7000215: Invalid secret"]);
+        assert!(["hunter22", "eyJ", "echo"].iter().all(|it| !text.contains(it)), "{text}");
+    }
+}
+
+#[cfg(feature = "gcs")]
+#[tokio::test]
+async fn googles_json_gives_the_cause() {
+    let endpoint = mock(|request| match request.target.ends_with("oauth") {
+        true => reply(400, r#"{"error": "invalid_grant", "error_description": "Account gone"}"#),
+        false => reply(403, r#"{"error": {"status": "PERMISSION_DENIED", "message": "No role"}}"#),
+    });
+    let key = format!(
+        r#"{{"gcs_base_url": "http://{endpoint}", "disable_oauth": true, "client_email": "", "private_key": "", "private_key_id": ""}}"#,
+    );
+    if in_child_with(&[("GOOGLE_SERVICE_ACCOUNT_KEY", &*key), ("GOOGLE_ALLOW_HTTP", "true")]) {
+        let store = open("gs://bucket/folder", None).unwrap();
+        fails(store.get("oauth").await, Invalid, &["invalid_grant: Account gone"]);
+        fails(store.get("api").await, Denied, &["PERMISSION_DENIED: No role"]);
+    }
+}
