@@ -5,8 +5,8 @@ use allhands_rendezvous::{conformance, open};
 
 use crate::fails;
 use crate::support::{
-    HDFS, MINIO, PATIENCE, REDIS, S3, SMALL_REDIS, TCPSTORE, WEBHDFS, in_child_with, reserve_port,
-    s3_variables,
+    AZURE, AZURITE_KEY, HDFS, MINIO, PATIENCE, REDIS, S3, SMALL_REDIS, TCPSTORE, WEBHDFS,
+    azure_variables, in_child_with, reserve_port, s3_variables,
 };
 
 async fn conforms_at(url: &str) {
@@ -161,6 +161,35 @@ mod s3 {
                 Denied,
                 &["SignatureDoesNotMatch"],
             );
+        }
+    }
+}
+
+mod azure {
+    use super::*;
+
+    #[tokio::test]
+    #[ignore = "needs .ci/services/azurite"]
+    async fn conforms() {
+        if in_child_with(&azure_variables(AZURITE_KEY)) {
+            conforms_at(AZURE).await;
+        }
+    }
+
+    #[tokio::test]
+    #[ignore = "needs .ci/services/azurite"]
+    async fn a_missing_container_fails_at_once() {
+        if in_child_with(&azure_variables(AZURITE_KEY)) {
+            let store = open("az://missing/a", None).unwrap();
+            fails(store.wait(&["key"], PATIENCE).await, Invalid, &["ContainerNotFound"]);
+        }
+    }
+
+    #[tokio::test]
+    #[ignore = "needs .ci/services/azurite"]
+    async fn a_wrong_key_fails_at_once() {
+        if in_child_with(&azure_variables("hunter22")) {
+            fails(open(AZURE, None).unwrap().wait(&["key"], PATIENCE).await, Denied, &["403"]);
         }
     }
 }

@@ -20,6 +20,19 @@ pub const SMALL_REDIS: &str = "127.0.0.1:26380";
 pub const TCPSTORE: &str = "tcp://127.0.0.1:29400";
 pub const S3: &str = "s3://allhands/allhands tests";
 pub const MINIO: &str = "http://127.0.0.1:29100";
+pub const AZURE: &str = "az://allhands/allhands tests";
+/// The key of Azurite's account, which is "test-password" in base64.
+pub const AZURITE_KEY: &str = "dGVzdC1wYXNzd29yZA==";
+
+/// A static key and Azurite's endpoint, without which the client would look for a metadata service.
+pub fn azure_variables(key: &str) -> [(&str, &str); 4] {
+    [
+        ("AZURE_STORAGE_ENDPOINT", "http://127.0.0.1:29200/tester"),
+        ("AZURE_ALLOW_HTTP", "true"),
+        ("AZURE_STORAGE_ACCOUNT_NAME", "tester"),
+        ("AZURE_STORAGE_ACCOUNT_KEY", key),
+    ]
+}
 
 /// Static keys and an endpoint, without which the client would look for a metadata service.
 pub fn s3_variables<'a>(endpoint: &'a str, password: &'a str) -> Vec<(&'a str, &'a str)> {
