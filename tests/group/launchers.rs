@@ -119,6 +119,34 @@ fn a_worker_finds_the_server_of_another_step_but_not_of_another_slurm_job() {
     });
 }
 
+#[cfg(feature = "parameter-server")]
+#[test]
+fn another_slurm_job_resumes_a_checkpoint_only_under_the_name_that_the_error_gives() {
+    use allhands::parameter_server::{Declaration, Update, blocking::Server, blocking::Worker};
+    launch(&["SLURM_JOB_ID=7", "SLURM_JOB_ID=8"], |process| {
+        let server = || {
+            let builder = Server::builder(0, 1).workers(1);
+            builder.checkpoints(process.folder().join("saved")).restore_if_saved("latest")
+        };
+        let declared = Declaration::new("w", Update::add());
+        if process.rank() == 0 {
+            let server = server().start(process.store()).unwrap();
+            let worker = Worker::builder(0).open(process.store()).unwrap();
+            worker.dense(&declared, 1).unwrap().push(0, &[2.5], 1.0).unwrap();
+            worker.checkpoint("latest").unwrap();
+            worker.complete().unwrap();
+            server.finished().unwrap();
+            drop(server);
+            return cue(&process, "saved-by-7");
+        }
+        await_cue(&process, "saved-by-7");
+        assert_says(&failure(server().start(process.store())), &[r#"ALLHANDS_JOB="slurm-7""#]);
+        let _server = server().job("slurm-7").start(process.store()).unwrap();
+        let worker = Worker::builder(0).job("slurm-7").open(process.store()).unwrap();
+        assert_eq!(worker.dense(&declared, 1).unwrap().declared_at(), 1);
+    });
+}
+
 #[test]
 fn ranks_that_connect_under_torchrun_on_one_host_listen_on_loopback_only() {
     let torchrun =

@@ -20,7 +20,7 @@ pub struct Options {
     /// Find the job through its store, from any host. ALLHANDS_SECRET must be the job's.
     #[arg(long, value_name = "URL", conflicts_with = "pid")]
     store: Option<String>,
-    /// The job's name [default: any; with --store, ALLHANDS_JOB or `default`]
+    /// The job's name [default: any; with --store, ALLHANDS_JOB, the scheduler's id or `default`]
     #[arg(long, value_name = "NAME")]
     job: Option<String>,
     /// Ask again and again, and redraw.

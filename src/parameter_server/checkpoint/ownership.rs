@@ -49,9 +49,16 @@ impl Ownership {
         if owner.job == self.job && (!owner.is_unnamed() || owner.stores.contains(&self.store)) {
             return Ok(());
         }
+        // A scheduler gives a new id, and so a new default name, to a job that is submitted again.
+        let restart = match owner.is_unnamed() {
+            true => String::new(),
+            false => {
+                format!("; if this is a restart of that job, set ALLHANDS_JOB={:?}", owner.job)
+            }
+        };
         let text = format!(
             "{} was saved by {}, but this is job {:?} in {}: choose another name or folder, or \
-             take it over with `restore`",
+             take it over with `restore`{restart}",
             folder.path.display(),
             owner.describe_job(),
             self.job,
