@@ -49,6 +49,23 @@ def test_the_digits_example_learns(launcher: str) -> None:
     assert found and int(found[1]) > 270, output
 
 
+def test_under_torchrun_on_one_host_ranks_listen_on_loopback_only(tmp_path: Path) -> None:
+    (tmp_path / "listen.py").write_text("""
+import contextlib, os, socket, torch.distributed as dist, allhands.torch
+del os.environ["ALLHANDS_INTERFACE"], os.environ["GLOO_SOCKET_IFNAME"]
+dist.init_process_group("allhands")
+hosts = []
+for name in os.listdir("/dev/fd"):
+    with contextlib.suppress(OSError), socket.socket(fileno=os.dup(int(name))) as found:
+        if found.family != socket.AF_UNIX and found.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN):
+            hosts.append(found.getsockname()[0])
+assert hosts == ["127.0.0.1"], hosts
+dist.barrier()
+""")
+    meeting = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    run(sys.executable, "-m", "torch.distributed.run", *meeting, "--nproc-per-node=2", tmp_path / "listen.py")
+
+
 def test_status_names_the_rank_that_hangs_under_torchrun(tmp_path: Path) -> None:
     (tmp_path / "hang.py").write_text("""
 import time, torch, torch.distributed as dist, allhands.torch
