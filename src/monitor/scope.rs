@@ -233,10 +233,12 @@ impl Scope {
     pub(super) fn fail(&self, verdict: Verdict) {
         let _ = self.verdict.set(verdict);
         self.failed.store(true, Release);
+        self.gauges.lock().iter().for_each(|(_, gauge)| gauge.abandon());
     }
 
     pub(super) fn lose(&self, in_job: usize) {
         self.left.lock().insert(in_job);
+        self.anyone_left.store(true, Release);
     }
 
     /// Whether there is a verdict.

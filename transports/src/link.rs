@@ -51,6 +51,7 @@ impl Link {
     }
 
     /// Whether what was sent would outlive this process. If not, wait until it can be written to.
+    /// On a system that cannot tell, this is true because the process's exit waits instead.
     #[inline]
     pub fn settle(&mut self) -> io::Result<bool> {
         match self {
@@ -67,7 +68,8 @@ impl Link {
         }
     }
 
-    /// The bytes that have been sent, and that the peer's host has yet to acknowledge.
+    /// The bytes that have been sent, and that the peer's host has yet to acknowledge. If the system
+    /// does not say, it is zero on every link, and so favours none.
     pub fn backlog(&self) -> usize {
         match self {
             Self::Tcp(stream) => stream.backlog(),

@@ -2,11 +2,12 @@
 
 use crate::{Link, Waker};
 use mio::unix::SourceFd;
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use std::{
     future::poll_fn,
     io,
-    os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd},
+    net::TcpStream,
+    os::fd::{AsFd, AsRawFd, RawFd},
+    sync::Arc,
     task::Poll,
     time::Duration,
 };
@@ -25,26 +26,27 @@ impl Interest {
     /// Both directions.
     pub const BOTH: Self = Self { read: true, write: true };
 
-    fn flags(self) -> PollFlags {
-        let mut flags = PollFlags::empty();
-        flags.set(PollFlags::IN, self.read);
-        flags.set(PollFlags::OUT, self.write);
-        flags
+    const READ: Self = Self { read: true, write: false };
+
+    fn entry(self, descriptor: RawFd) -> libc::pollfd {
+        let read = if self.read { libc::POLLIN } else { 0 };
+        let write = if self.write { libc::POLLOUT } else { 0 };
+        libc::pollfd { fd: descriptor, events: read | write, revents: 0 }
     }
 }
 
-/// A list of sockets to look at or sleep on. It holds no descriptor until a task parks.
-///
-/// A link that is subscribed must outlive the [`poll`](Self::poll) or [`park`](Self::park) that
-/// follows. Otherwise that watches whatever has the descriptor's number by then.
+/// A list of sockets to look at or sleep on. It has no descriptor of its own until a task parks.
 #[derive(Debug)]
 pub struct Parker {
     blocking: bool,
     reactor: Handle,
-    subscribed: Vec<(RawFd, Interest)>,
+    /// Holding the sockets keeps them open until the poll or park has ended, even if their links are
+    /// dropped meanwhile. Otherwise it could watch whatever has the descriptor's number by then.
+    subscribed: Vec<(Arc<TcpStream>, Interest)>,
     /// Whether one of those has taken bytes from its socket that are wanted. The kernel cannot tell.
     has_read_ahead: bool,
-    polled: Vec<PollFd<'static>>,
+    /// The questions and answers of the last `poll(2)`.
+    polled: Vec<libc::pollfd>,
     /// A poll set that holds sockets only during a park, so that no packet wakes a reactor while
     /// the caller spins.
     parking: Option<AsyncFd<mio::Poll>>,
@@ -84,70 +86,66 @@ impl Parker {
         if let Link::Tcp(stream) = link
             && interest != Interest::default()
         {
-            self.subscribed.push((stream.socket().as_raw_fd(), interest));
+            self.subscribed.push((stream.socket().clone(), interest));
             self.has_read_ahead |= interest.read && stream.has_read_ahead();
         }
     }
 
     /// Looks at the subscribed links with one system call, and gives the answers.
     pub fn poll(&mut self) -> io::Result<Readiness<'_>> {
-        let outcome = self.ask(Some(&Timespec::default()));
+        let outcome = self.ask([None; 2], Some(Duration::ZERO));
         self.subscribed.clear();
         self.has_read_ahead = false;
         outcome.map(|()| Readiness(&self.polled))
     }
 
+    /// Polls the subscribed links, and after them the `wakers`.
     #[allow(unsafe_code)]
-    fn ask(&mut self, limit: Option<&Timespec>) -> io::Result<()> {
+    fn ask(&mut self, wakers: Wakers<'_>, limit: Option<Duration>) -> io::Result<()> {
         self.polled.clear();
-        self.polled.extend(self.subscribed.iter().map(|&(descriptor, interest)| {
-            // SAFETY: the number came from an open descriptor, and is only ever passed to poll(2),
-            // which changes nothing and reports one that has been closed.
-            let descriptor = unsafe { BorrowedFd::borrow_raw(descriptor) };
-            PollFd::from_borrowed_fd(descriptor, interest.flags())
-        }));
-        match poll(&mut self.polled, limit) {
-            Ok(_) | Err(rustix::io::Errno::INTR) => Ok(()),
-            Err(error) => Err(error.into()),
+        let watched = watched(&self.subscribed, wakers);
+        self.polled.extend(watched.map(|(descriptor, interest)| interest.entry(descriptor)));
+        let milliseconds = limit.map_or(-1, |limit| {
+            limit.as_micros().div_ceil(1000).try_into().unwrap_or(libc::c_int::MAX)
+        });
+        let count = self.polled.len() as libc::nfds_t;
+        // SAFETY: the pointer and the count describe the vector's entries.
+        if unsafe { libc::poll(self.polled.as_mut_ptr(), count, milliseconds) } >= 0 {
+            return Ok(());
         }
+        let error = io::Error::last_os_error();
+        if error.kind() == io::ErrorKind::Interrupted { Ok(()) } else { Err(error) }
     }
 
     /// Sleeps until a subscribed link is ready or one of `wakers` is woken, or for `limit`. It may also
     /// wake for no reason.
-    pub async fn park(
-        &mut self,
-        wakers: [Option<&Waker>; 2],
-        limit: Option<Duration>,
-    ) -> io::Result<()> {
+    pub async fn park(&mut self, wakers: Wakers<'_>, limit: Option<Duration>) -> io::Result<()> {
         let links = self.subscribed.len();
-        let readable = Interest { read: true, write: false };
-        let descriptors = wakers.iter().flatten().map(|waker| waker.as_fd().as_raw_fd());
-        self.subscribed.extend(descriptors.map(|descriptor| (descriptor, readable)));
-        let parked = Parked(self);
-        if parked.0.has_read_ahead {
-            parked.0.ask(Some(&Timespec::default()))?;
-        } else if parked.0.blocking {
-            parked.0.ask(limit.and_then(|limit| limit.try_into().ok()).as_ref())?;
+        let parked = Parked { parker: self, wakers };
+        if parked.parker.has_read_ahead {
+            parked.parker.ask(wakers, Some(Duration::ZERO))?;
+        } else if parked.parker.blocking {
+            parked.parker.ask(wakers, limit)?;
         } else {
-            parked.0.park_task(limit).await?;
-            parked.0.ask(Some(&Timespec::default()))?;
+            parked.parker.park_task(wakers, limit).await?;
+            parked.parker.ask(wakers, Some(Duration::ZERO))?;
         }
-        let woken = wakers.iter().flatten().zip(&parked.0.polled[links..]);
-        woken.filter(|(_, entry)| !entry.revents().is_empty()).for_each(|(waker, _)| waker.reset());
+        let woken = wakers.iter().flatten().zip(&parked.parker.polled[links..]);
+        woken.filter(|(_, entry)| entry.revents != 0).for_each(|(waker, _)| waker.reset());
         Ok(())
     }
 
-    async fn park_task(&mut self, limit: Option<Duration>) -> io::Result<()> {
+    async fn park_task(&mut self, wakers: Wakers<'_>, limit: Option<Duration>) -> io::Result<()> {
         self.reserve(0)?;
-        let Some(parking) = &self.parking else { return Ok(()) };
-        for (descriptor, interest) in &self.subscribed {
+        let parking = self.parking.as_ref().expect("`reserve` gives a task's parker a poll set");
+        for (descriptor, interest) in watched(&self.subscribed, wakers) {
             let interest = match (interest.read, interest.write) {
                 (true, true) => mio::Interest::READABLE | mio::Interest::WRITABLE,
                 (true, false) => mio::Interest::READABLE,
                 (false, _) => mio::Interest::WRITABLE,
             };
             let registry = parking.get_ref().registry();
-            registry.register(&mut SourceFd(descriptor), mio::Token(0), interest)?;
+            registry.register(&mut SourceFd(&descriptor), mio::Token(0), interest)?;
         }
         let mut timer = std::pin::pin!(limit.map(|limit| {
             let _inside = self.reactor.enter();
@@ -170,24 +168,41 @@ impl Parker {
     }
 }
 
+/// What else can end a park, besides its links.
+type Wakers<'a> = [Option<&'a Waker>; 2];
+
+/// The descriptors that a poll or a park watches, and what for.
+fn watched(
+    subscribed: &[(Arc<TcpStream>, Interest)],
+    wakers: Wakers<'_>,
+) -> impl Iterator<Item = (RawFd, Interest)> {
+    let links = subscribed.iter().map(|(socket, interest)| (socket.as_raw_fd(), *interest));
+    let wakers = wakers.into_iter().flatten();
+    links.chain(wakers.map(|waker| (waker.as_fd().as_raw_fd(), Interest::READ)))
+}
+
 /// Tidies up after a park, even one whose future is dropped.
-struct Parked<'a>(&'a mut Parker);
+struct Parked<'a> {
+    parker: &'a mut Parker,
+    wakers: Wakers<'a>,
+}
 
 impl Drop for Parked<'_> {
     fn drop(&mut self) {
-        let Parker { subscribed, parking, has_read_ahead, .. } = &mut *self.0;
-        *has_read_ahead = false;
-        for (descriptor, _) in subscribed.drain(..) {
-            if let Some(parking) = parking {
+        let Parker { subscribed, parking, has_read_ahead, .. } = &mut *self.parker;
+        if let Some(parking) = parking {
+            for (descriptor, _) in watched(subscribed, self.wakers) {
                 let _ = parking.get_ref().registry().deregister(&mut SourceFd(&descriptor));
             }
         }
+        subscribed.clear();
+        *has_read_ahead = false;
     }
 }
 
 /// The answers of a [`Parker::poll`], or by default of none.
 #[derive(Debug, Clone, Copy, Default)]
-pub struct Readiness<'a>(&'a [PollFd<'static>]);
+pub struct Readiness<'a>(&'a [libc::pollfd]);
 
 impl Readiness<'_> {
     /// What is worth trying on `link`. Links must be asked about in the order of their
@@ -195,18 +210,37 @@ impl Readiness<'_> {
     #[inline]
     pub fn of(&mut self, link: &Link) -> Interest {
         match (self.0.split_first(), link) {
-            (Some((entry, rest)), Link::Tcp(stream))
-                if entry.as_fd().as_raw_fd() == stream.socket().as_raw_fd() =>
-            {
+            (Some((entry, rest)), Link::Tcp(stream)) if entry.fd == stream.socket().as_raw_fd() => {
                 self.0 = rest;
-                let ready =
-                    |flag| entry.revents().intersects(flag | PollFlags::ERR | PollFlags::HUP);
+                let ready = |flag| entry.revents & (flag | libc::POLLERR | libc::POLLHUP) != 0;
                 Interest {
-                    read: ready(PollFlags::IN) || stream.has_read_ahead(),
-                    write: ready(PollFlags::OUT),
+                    read: ready(libc::POLLIN) || stream.has_read_ahead(),
+                    write: ready(libc::POLLOUT),
                 }
             }
             _ => Interest::BOTH,
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::tcp::Stream;
+    use std::{io::Read, net::TcpListener};
+
+    #[test]
+    fn a_subscribed_socket_stays_open_until_the_poll_although_its_link_is_dropped() {
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let dialling = tokio::net::TcpStream::connect(listener.local_addr().unwrap());
+        let link = Link::Tcp(Stream::new(runtime.block_on(dialling).unwrap().into()).unwrap());
+        let (mut peer, _) = listener.accept().unwrap();
+        let mut parker = Parker::new(true, runtime.handle().clone());
+
+        parker.subscribe(&link, Interest::BOTH);
+        drop(link);
+        assert_eq!(parker.poll().unwrap().0[0].revents, libc::POLLOUT);
+        assert_eq!(peer.read(&mut [0]).unwrap(), 0, "the poll has let go of the socket");
     }
 }

@@ -3,3 +3,4 @@
 mod cancelling;
 mod dying;
 mod mismatches;
+mod sandbox;

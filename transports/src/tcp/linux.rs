@@ -1,21 +1,30 @@
-//! What Linux tells of a socket's queues.
+//! What Linux tells of a socket's queues. A sandbox such as gVisor refuses some of these queries,
+//! and leaves fields of `TCP_INFO` zero.
 #![allow(unsafe_code)]
 
 use socket2::SockRef;
 use std::{io, net::TcpStream, os::fd::AsRawFd, time::Duration};
 
-fn length(socket: &TcpStream, request: libc::Ioctl) -> libc::c_int {
+// The states of a connection, from `netinet/tcp.h`.
+const ESTABLISHED: u8 = 1;
+const FIN_WAIT2: u8 = 5;
+const TIME_WAIT: u8 = 6;
+const CLOSE: u8 = 7;
+
+fn length(socket: &TcpStream, request: libc::Ioctl) -> io::Result<usize> {
     let mut bytes: libc::c_int = 0;
     // SAFETY: both requests write one int, and the descriptor is open.
-    unsafe { libc::ioctl(socket.as_raw_fd(), request, &raw mut bytes) };
-    bytes
+    match unsafe { libc::ioctl(socket.as_raw_fd(), request, &raw mut bytes) } {
+        0 => Ok(bytes as usize),
+        _ => Err(io::Error::last_os_error()),
+    }
 }
 
-pub fn unsent(socket: &TcpStream) -> libc::c_int {
-    length(socket, libc::SIOCOUTQNSD as libc::Ioctl)
+pub fn is_all_sent(socket: &TcpStream) -> io::Result<bool> {
+    Ok(length(socket, libc::SIOCOUTQNSD as libc::Ioctl)? == 0)
 }
 
-pub fn unacknowledged(socket: &TcpStream) -> libc::c_int {
+pub fn unacknowledged(socket: &TcpStream) -> io::Result<usize> {
     length(socket, libc::TIOCOUTQ)
 }
 
@@ -28,31 +37,41 @@ pub fn readable_only_with(socket: &impl AsRawFd, bytes: usize) {
     unsafe { libc::setsockopt(socket.as_raw_fd(), level, libc::SO_RCVLOWAT, value, length) };
 }
 
-fn info(socket: &TcpStream) -> libc::tcp_info {
+fn info(socket: &TcpStream) -> io::Result<libc::tcp_info> {
     let mut length = size_of::<libc::tcp_info>() as libc::socklen_t;
     // SAFETY: `tcp_info` holds only integers, and the kernel writes at most `length` bytes of it.
     unsafe {
         let mut info: libc::tcp_info = std::mem::zeroed();
         let (level, into) = (libc::IPPROTO_TCP, (&raw mut info).cast());
-        libc::getsockopt(socket.as_raw_fd(), level, libc::TCP_INFO, into, &raw mut length);
-        info
+        match libc::getsockopt(socket.as_raw_fd(), level, libc::TCP_INFO, into, &raw mut length) {
+            0 => Ok(info),
+            _ => Err(io::Error::last_os_error()),
+        }
     }
 }
 
-/// Zero before Linux 5.4, which does not say.
-pub fn window_left(socket: &TcpStream) -> usize {
-    let in_flight = unacknowledged(socket);
-    info(socket).tcpi_snd_wnd.saturating_sub(in_flight as u32) as usize
+/// Whether the peer's host has acknowledged the FIN of a socket that was shut down for writing.
+pub fn is_end_acknowledged(socket: &TcpStream) -> io::Result<bool> {
+    Ok(matches!(info(socket)?.tcpi_state, FIN_WAIT2 | TIME_WAIT | CLOSE))
 }
 
-pub fn round_trip(socket: &TcpStream) -> Duration {
-    let least = info(socket).tcpi_min_rtt;
-    Duration::from_micros(if least == u32::MAX { 0 } else { least.into() })
+/// How many more bytes are sure to fit the peer's window. That is none before Linux 5.4, which does
+/// not report the window.
+pub fn window_left(socket: &TcpStream) -> io::Result<usize> {
+    let in_flight = unacknowledged(socket)?;
+    Ok((info(socket)?.tcpi_snd_wnd as usize).saturating_sub(in_flight))
+}
+
+pub fn round_trip(socket: &TcpStream) -> Option<Duration> {
+    match info(socket).ok()?.tcpi_min_rtt {
+        // The kernel lacks the field, or has no sample yet.
+        0 | u32::MAX => None,
+        least => Some(Duration::from_micros(least.into())),
+    }
 }
 
 pub fn unanswered_for(socket: &TcpStream) -> Option<Duration> {
-    const ESTABLISHED: u8 = 1;
-    let info = info(socket);
+    let info = info(socket).ok()?;
     (info.tcpi_state == ESTABLISHED && (info.tcpi_retransmits > 0 || info.tcpi_probes > 0))
         .then(|| Duration::from_millis(info.tcpi_last_ack_recv.into()))
 }

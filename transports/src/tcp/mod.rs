@@ -1,5 +1,6 @@
 //! TCP sockets, driven by the caller with no reactor in between.
 
+mod linger;
 #[cfg_attr(target_os = "linux", path = "linux.rs")]
 #[cfg_attr(not(target_os = "linux"), path = "other.rs")]
 mod queue;
@@ -150,6 +151,8 @@ pub struct Stream {
     ahead: Vec<u8>,
     unread: Range<usize>,
     settling: bool,
+    /// Whether the kernel cannot say what it has sent, so that [`linger`] sees to the last bytes.
+    lingers: bool,
     low_water: usize,
 }
 
@@ -168,6 +171,7 @@ impl Stream {
             ahead: vec![0; short],
             unread: 0..0,
             settling: false,
+            lingers: false,
             low_water: 1,
         })
     }
@@ -178,14 +182,14 @@ impl Stream {
     }
 
     pub(crate) fn round_trip(&self) -> Duration {
-        queue::round_trip(&self.socket)
+        queue::round_trip(&self.socket).unwrap_or_default()
     }
 
     pub(crate) fn backlog(&self) -> usize {
-        queue::unacknowledged(&self.socket) as usize
+        queue::unacknowledged(&self.socket).unwrap_or(0)
     }
 
-    pub(crate) fn socket(&self) -> &TcpStream {
+    pub(crate) fn socket(&self) -> &Arc<TcpStream> {
         &self.socket
     }
 
@@ -264,13 +268,18 @@ impl Stream {
     /// otherwise after a minute or two behind a closed window.
     #[inline]
     pub(crate) fn settle(&mut self) -> io::Result<bool> {
-        if self.allowance > 0 {
+        if self.allowance > 0 || self.lingers {
             return Ok(true);
         }
-        let settled = queue::unsent(&self.socket) == 0;
+        let Ok(settled) = queue::is_all_sent(&self.socket) else {
+            linger::watch(&self.socket);
+            self.lingers = true;
+            return Ok(true);
+        };
         if settled {
             // Reading the window costs more than a check, so it is not worth it for long messages.
-            self.allowance = if self.last_was_short { queue::window_left(&self.socket) } else { 0 };
+            let window = self.last_was_short.then(|| queue::window_left(&self.socket));
+            self.allowance = window.and_then(Result::ok).unwrap_or(0);
         } else if let Some(error) = self.socket.take_error()? {
             return Err(error);
         }
@@ -279,6 +288,14 @@ impl Stream {
             queue::writable_only_when_empty(&self.socket, self.settling)?;
         }
         Ok(settled)
+    }
+}
+
+impl Drop for Stream {
+    fn drop(&mut self) {
+        if self.lingers {
+            linger::release(&self.socket);
+        }
     }
 }
 
@@ -301,9 +318,17 @@ fn recv_encrypted(
 pub struct Gauge(std::sync::Weak<TcpStream>);
 
 impl Gauge {
-    /// Whether the peer's host has yet to acknowledge some bytes.
+    /// Whether the peer's host is known not to have acknowledged some bytes yet.
     pub fn has_backlog(&self) -> bool {
-        self.0.upgrade().is_some_and(|socket| queue::unacknowledged(&socket) > 0)
+        let unacknowledged = self.0.upgrade().map(|socket| queue::unacknowledged(&socket));
+        matches!(unacknowledged, Some(Ok(1..)))
+    }
+
+    /// Says that the stream's last bytes no longer matter, so that no exit waits for them.
+    pub fn abandon(&self) {
+        if let Some(socket) = self.0.upgrade() {
+            linger::abandon(&socket);
+        }
     }
 
     /// If the kernel is sending something again, or probing, how long ago the peer's host last

@@ -4,24 +4,27 @@
 use rustix::event::PollFlags;
 use std::{io, net::TcpStream, os::fd::AsRawFd, time::Duration};
 
-/// One if anything is unsent. There is no count, only readiness below a mark, and the lowest mark
-/// overlooks a single byte.
-pub fn unsent(socket: &TcpStream) -> libc::c_int {
-    if unacknowledged(socket) == 0 || writable_only_when_empty(socket, true).is_err() {
-        return 0;
+/// There is no count of unsent bytes, only readiness below a mark, and the lowest mark overlooks a
+/// single byte.
+pub fn is_all_sent(socket: &TcpStream) -> io::Result<bool> {
+    if unacknowledged(socket)? == 0 {
+        return Ok(true);
     }
+    writable_only_when_empty(socket, true)?;
     let is_empty = super::is_ready(socket, PollFlags::OUT);
-    let _ = writable_only_when_empty(socket, !is_empty);
-    (!is_empty).into()
+    writable_only_when_empty(socket, !is_empty)?;
+    Ok(is_empty)
 }
 
 #[cfg(target_vendor = "apple")]
-pub fn unacknowledged(socket: &TcpStream) -> libc::c_int {
+pub fn unacknowledged(socket: &TcpStream) -> io::Result<usize> {
     let (mut bytes, mut length) = (0 as libc::c_int, size_of::<libc::c_int>() as libc::socklen_t);
-    let (level, into) = (libc::SOL_SOCKET, (&raw mut bytes).cast());
+    let (level, name, into) = (libc::SOL_SOCKET, libc::SO_NWRITE, (&raw mut bytes).cast());
     // SAFETY: the option writes one int, and the descriptor is open.
-    unsafe { libc::getsockopt(socket.as_raw_fd(), level, libc::SO_NWRITE, into, &raw mut length) };
-    bytes
+    match unsafe { libc::getsockopt(socket.as_raw_fd(), level, name, into, &raw mut length) } {
+        0 => Ok(bytes as usize),
+        _ => Err(io::Error::last_os_error()),
+    }
 }
 
 #[cfg(target_vendor = "apple")]
@@ -38,8 +41,8 @@ pub fn writable_only_when_empty(socket: &TcpStream, on: bool) -> io::Result<()> 
 }
 
 #[cfg(not(target_vendor = "apple"))]
-pub fn unacknowledged(_: &TcpStream) -> libc::c_int {
-    0
+pub fn unacknowledged(_: &TcpStream) -> io::Result<usize> {
+    Err(io::ErrorKind::Unsupported.into())
 }
 
 #[cfg(not(target_vendor = "apple"))]
@@ -50,14 +53,18 @@ pub fn writable_only_when_empty(_: &TcpStream, _: bool) -> io::Result<()> {
 /// Does nothing on this system.
 pub fn readable_only_with(_: &impl AsRawFd, _: usize) {}
 
-pub fn round_trip(_: &TcpStream) -> Duration {
-    Duration::ZERO
+pub fn round_trip(_: &TcpStream) -> Option<Duration> {
+    None
+}
+
+pub fn is_end_acknowledged(socket: &TcpStream) -> io::Result<bool> {
+    Ok(unacknowledged(socket)? == 0)
 }
 
 pub fn unanswered_for(_: &TcpStream) -> Option<Duration> {
     None
 }
 
-pub fn window_left(_: &TcpStream) -> usize {
-    0
+pub fn window_left(_: &TcpStream) -> io::Result<usize> {
+    Err(io::ErrorKind::Unsupported.into())
 }
