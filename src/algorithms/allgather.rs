@@ -62,7 +62,10 @@ async fn in_slots(steps: &mut Steps<'_>, size: usize, spans: Spans<'_>) -> Flow 
             steps.meet().await?;
         }
         steps.copy(mine.clone(), spans.of(all.me).start + mine.start);
-        let Some(slots) = &mut steps.engine.slots else { break };
+        if all.size() == 1 {
+            continue;
+        }
+        let slots = steps.engine.slots.as_mut().expect("ranks that share a host have slots");
         let posts = slots.open(0).1;
         for (peer, _) in all.others() {
             let range = block(&spans.of(peer), size, index);

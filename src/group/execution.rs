@@ -47,8 +47,11 @@ impl Group {
     /// The request's reduction, with the compression that the call or the group asks for.
     #[inline]
     fn compressible<'a>(&self, options: &Options, request: &Request<'a>) -> Result<Reduction<'a>> {
-        let compression = options.compression.unwrap_or(self.usual.compression);
-        Ok(request.reduction(self)?.compressed(compression))
+        let reduction = request.reduction(self)?;
+        Ok(match reduction.built_in {
+            Some((scalar, _)) => reduction.compressed(self.compression_of(options, scalar)),
+            None => reduction,
+        })
     }
 
     #[inline]
@@ -105,7 +108,7 @@ impl Group {
         request: Request<'_>,
     ) -> Result<()> {
         let (bytes, reduction) = (request.output.len(), self.compressible(&options, &request)?);
-        let plan = select::allreduce_many(&self.topology);
+        let plan = select::allreduce_many(&self.topology, &reduction);
         let lengths = request.output.buffers().map(<[u8]>::len);
         let signature = request.signature().length(request.length(bytes)).counts(lengths);
         let signature = signature.compression(reduction.compression).plan(plan);

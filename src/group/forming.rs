@@ -12,6 +12,7 @@ use crate::{
     status::{Desk, Notice},
     stragglers::Recorder,
     types::{
+        mix,
         settings::Settings,
         signature::{Operation, Signature},
     },
@@ -133,6 +134,7 @@ impl Group {
         activities.enter(Signature::new(Operation::Connect), group.usual.limit);
         activities.end();
         group.number = 1;
+        group.engine.seed = mix(self.engine.seed, crate::fingerprint([name]));
         let mates = group.topology.host.ranks.to_vec();
         let setup =
             (mates.len() > 1).then(|| SegmentSetup::new(group.scope().clone(), mates, false));
@@ -167,7 +169,7 @@ impl Group {
             ),
             usual: Usual {
                 limit: Limit::usual(context.settings.timeout),
-                compression: context.settings.compression,
+                compression: None,
                 label: None,
             },
             recorder: None,

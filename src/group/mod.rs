@@ -114,7 +114,8 @@ pub struct Group {
 #[derive(Clone)]
 struct Usual {
     limit: Limit,
-    compression: crate::Compression,
+    /// What was chosen for the started call that is running. With none, the setting applies.
+    compression: Option<crate::Compression>,
     label: Option<Label>,
 }
 

@@ -1,7 +1,11 @@
 //! What `within`, `label` and `compress` ask of one call.
 
 use super::Group;
-use crate::{Compression, monitor::Limit, types::Label};
+use crate::{
+    Compression,
+    monitor::Limit,
+    types::{Label, Scalar},
+};
 use std::{sync::Arc, time::Duration};
 
 #[derive(Debug, Clone, Default)]
@@ -39,10 +43,22 @@ impl Group {
     }
 
     /// Gives the next call, and only that, its own [`Compression`], which must be the same on all
-    /// ranks: `group.compress(Compression::Int8).allreduce(..)`.
+    /// ranks: `group.compress(Compression::Int8).allreduce(..)`. Unlike the group's setting, this
+    /// also compresses `f64`.
     pub fn compress(&mut self, compression: Compression) -> &mut Self {
         self.next.compression = Some(compression);
         self
+    }
+
+    /// The compression that a call on `scalar` asks for.
+    #[inline]
+    pub(super) fn compression_of(&self, options: &Options, scalar: Scalar) -> Compression {
+        match options.compression.or(self.usual.compression) {
+            Some(chosen) => chosen,
+            // A program uses f64 where it needs precision, as for counts, which a setting must not spoil.
+            None if scalar == Scalar::F64 => Compression::None,
+            None => self.context.settings.compression,
+        }
     }
 
     /// Every public call does this before it returns its future, so that one with a bad argument, or

@@ -77,7 +77,7 @@ impl Group {
         bytes: usize,
     ) -> bool {
         let request = Request::reducing::<T>(Collective::Allreduce, op);
-        let compression = options.compression.unwrap_or(self.usual.compression);
+        let compression = self.compression_of(options, Scalar::of::<T>());
         let (signature, operation) =
             (request.signature().length(request.length(bytes)), request.operation);
         let asked = signature.compression(compression);
@@ -141,15 +141,18 @@ impl Group {
     #[inline]
     fn collect(&mut self, input: Option<&[u8]>, output: &mut [u8]) {
         let length = input.map_or(output.len(), <[u8]>::len);
-        let (Some(slots), Some(short), 1..) = (&mut self.engine.slots, &self.short, length) else {
+        if length == 0 {
             return;
-        };
+        }
+        let slots = self.engine.slots.as_mut().expect("only a group with slots makes short calls");
+        let short = self.short.as_ref().expect("the call has been planned");
         let (posts, me, size) = (slots.posts(), self.topology.host.me, self.topology.host.size());
         let part = |member| if member == me { input } else { Some(posts.of(member, length)) };
         match short.kernel {
             Some(kernel) => kernel.fold(output, size, &part, size),
             None => (0..size).for_each(|member| {
-                copy(&mut output[member * length..][..length], part(member).unwrap_or_default());
+                let part = part(member).expect("a short allgather has an input");
+                copy(&mut output[member * length..][..length], part);
             }),
         }
     }

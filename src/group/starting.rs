@@ -92,7 +92,7 @@ impl Group {
             }
         };
         let limit = options.limit.unwrap_or(self.usual.limit);
-        let compression = options.compression.unwrap_or(self.usual.compression);
+        let compression = options.compression.or(self.usual.compression);
         let usual =
             Usual { limit, compression, label: options.label.or_else(|| self.usual.label.clone()) };
         let job = move |group: &mut blocking::Group| {

@@ -103,14 +103,18 @@ impl Steps<'_> {
         let (mut moved, mut done, mut kept) = (0, true, 0);
         // All sends go first, since the peers are waiting for them.
         for &peer in active.iter() {
-            let Some(lane) = &mut lanes[peer] else { continue };
+            let lane = lanes[peer].as_mut().expect("an active peer has a lane");
+            // A link may take bytes for a rank that has gone, but that rank never finished the call.
+            if !lane.sends.transfers.is_empty() && waiting.scope.has_departed(peer) {
+                return Err(Evidence::Lost(peer).into());
+            }
             if !asks || lane.ready.write {
                 moved += lane.send(peer, head, &memory)?;
             }
         }
         for index in 0..active.len() {
             let peer = active[index];
-            let Some(lane) = &mut lanes[peer] else { continue };
+            let lane = lanes[peer].as_mut().expect("an active peer has a lane");
             let Interest { read, write } = if asks { lane.ready } else { Interest::BOTH };
             if read {
                 moved += lane.recv(peer, (signature, head), &mut memory)?;
@@ -176,6 +180,7 @@ impl Engine {
     #[inline]
     pub fn post(&mut self, topology: &Topology, bytes: usize) -> Flow<bool> {
         let Engine { slots: Some(slots), signature, head, waiting, .. } = self else {
+            assert_eq!(topology.host.size(), 1, "ranks that share a host have slots");
             return Ok(false);
         };
         slots.post(&head.0);

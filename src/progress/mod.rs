@@ -121,6 +121,9 @@ pub(crate) struct Engine {
     first_head: Head,
     /// Counts phases. Each sends its head once on every link that it uses.
     pub phase: u64,
+    /// Makes this group round at random in another way than any other. Unlike the group's id, it is
+    /// the same on a rerun.
+    pub seed: u64,
     digest: Digest,
     pub scratch: Scratch,
     /// Lent to one algorithm at a time, for lists of ranks.
@@ -150,6 +153,7 @@ impl Engine {
             head: Head::default(),
             first_head: Head::default(),
             phase: 0,
+            seed: 0,
             digest: Digest::default(),
             scratch: Scratch::default(),
             peers: Vec::new(),

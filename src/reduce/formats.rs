@@ -1,6 +1,6 @@
 //! Numbers from one format into another. Formats that differ are floats, and meet as f32.
 
-use super::{Kernel, Scalar, int8, kernels::TILE, narrow, widen};
+use super::{Kernel, Scalar, bfloat, int8, kernels::TILE, narrow, widen};
 use crate::types::Format;
 use allhands_transports::copy;
 use bytemuck::{cast_slice, cast_slice_mut};
@@ -17,6 +17,7 @@ pub(crate) fn convert(from: (&[u8], Format), to: (&mut [u8], Format), count: usi
         let (bytes, seed) = (&mut to.0[span(to.1, &tile)], seed.wrapping_add(tile.start as u32));
         match to.1 {
             Format::Int8 => int8::encode(values, bytes, seed),
+            Format::Bf16 => bfloat::encode(values, cast_slice_mut(bytes)),
             F32 => bytes.copy_from_slice(cast_slice(values)),
             Format::Plain(Scalar::F64) => {
                 cast_slice_mut(bytes)
@@ -66,6 +67,7 @@ fn as_f32(
         let bytes = &bytes[span(format, &tile)];
         match format {
             Format::Int8 => int8::decode(bytes, &mut buffer),
+            Format::Bf16 => bfloat::decode(cast_slice(bytes), &mut buffer[..tile.len()]),
             Format::Plain(Scalar::F64) => {
                 buffer
                     .iter_mut()

@@ -27,9 +27,17 @@ pub(super) fn encode(values: &[f32], bytes: &mut [u8], seed: u32) {
             greatest =
                 greatest.max(if magnitude < f32::INFINITY.to_bits() { magnitude } else { 0 });
         }
+        let greatest = f32::from_bits(greatest);
         // Between these, neither the inverse nor the greatest value overflows.
-        let scale = (f32::from_bits(greatest) / TOP as f32).clamp(f32::MIN_POSITIVE, 2.7e36);
-        let (inverse, first) = (scale.recip(), seed.wrapping_add((group * GROUP) as u32));
+        let scale = (greatest / TOP as f32).clamp(f32::MIN_POSITIVE, 2.7e36);
+        let rescaled;
+        let (values, scale, inverse) = if greatest > 0.0 && scale == f32::MIN_POSITIVE {
+            rescaled = rescale_tiny(values, greatest);
+            (&rescaled.0, rescaled.1, 1.0)
+        } else {
+            (values, scale, scale.recip())
+        };
+        let first = seed.wrapping_add((group * GROUP) as u32);
         let (head, codes) = bytes.split_at_mut(size_of::<f32>());
         head.copy_from_slice(&scale.to_ne_bytes());
         for index in 0..GROUP {
@@ -43,6 +51,19 @@ pub(super) fn encode(values: &[f32], bytes: &mut [u8], seed: u32) {
             codes[index] = if value.abs() < f32::INFINITY { finite } else { special } as u8;
         }
     }
+}
+
+/// For a group whose scale is subnormal, and so may have no inverse: its values in units of the scale,
+/// and the scale.
+///
+/// Such a scale is a whole number of the least f32, and is rounded up so that the codes reach the
+/// `greatest` value. The values are whole numbers of the least f32 too, so a rounding is still off by no
+/// more than the exact scale.
+#[cold]
+fn rescale_tiny(values: &[f32; GROUP], greatest: f32) -> ([f32; GROUP], f32) {
+    let least = f64::from(f32::from_bits(1));
+    let scale = f32::from_bits((f64::from(greatest) / least / f64::from(TOP)).ceil() as u32);
+    (values.map(|value| (f64::from(value) / f64::from(scale)) as f32), scale)
 }
 
 /// Fills as many groups of `values` as there are in `bytes`.
@@ -81,14 +102,14 @@ mod tests {
     #[test]
     fn a_rounding_is_within_one_step_at_any_magnitude() {
         let mut random = fastrand::Rng::with_seed(1);
-        for greatest in (-120..=127).map(|power| 2f32.powi(power)).chain([f32::MAX]) {
+        for greatest in (-149..=127).map(|power| 2f64.powi(power) as f32).chain([f32::MAX]) {
             let mut values = [(); GROUP].map(|()| (2.0 * random.f32() - 1.0) * greatest);
             values[..2].copy_from_slice(&[-greatest, 0.0]);
-            let (back, step) =
-                (round_trip(&values, random.u32(..)), (greatest / 126.0).max(f32::MIN_POSITIVE));
-            assert!(
-                values.iter().zip(back).all(|(value, back)| (value - back).abs() <= step * 1.001)
-            );
+            let (back, step) = (round_trip(&values, random.u32(..)), f64::from(greatest) / 126.0);
+            for (&value, back) in values.iter().zip(back) {
+                let error = (f64::from(value) - f64::from(back)).abs();
+                assert!(error <= step * 1.001, "{value:e} became {back:e} beside {greatest:e}");
+            }
             assert_eq!(back[1], 0.0);
         }
     }

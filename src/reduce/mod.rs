@@ -1,13 +1,15 @@
 //! The loops that combine elements.
 
+mod bfloat;
 mod custom;
 mod formats;
 mod identity;
 mod int8;
 mod kernels;
+pub(crate) mod range;
 
-use crate::Compression;
 pub(crate) use crate::types::{Op, Scalar};
+use crate::{Compression, types::Format};
 pub(crate) use custom::Custom;
 pub(crate) use formats::{accumulate, convert};
 pub(crate) use identity::fill_with_identity;
@@ -73,10 +75,25 @@ impl<'a> Reduction<'a> {
     /// Takes on `compression`, if it is a sum or a mean of floats that may be folded in any order.
     #[inline]
     pub fn compressed(self, compression: Compression) -> Self {
-        let applies = compression != Compression::None
-            && !self.ordered
-            && matches!(self.built_in, Some((scalar, Op::Sum | Op::Mean)) if scalar.is_float());
+        let applies = match self.built_in {
+            _ if compression == Compression::None || self.ordered => false,
+            // That would save no byte of the elements, and lose three bits of each.
+            Some((Scalar::F16, _)) if compression == Compression::Bf16 => false,
+            Some((scalar, Op::Sum | Op::Mean)) => scalar.is_float(),
+            _ => false,
+        };
         if applies { Self { compression, ..self } } else { self }
+    }
+
+    /// The format in which its compression sends numbers between hosts.
+    pub fn wire(&self) -> Option<Format> {
+        match self.compression {
+            Compression::None => None,
+            // Elements that are bf16 already travel as they are.
+            Compression::Bf16 if self.half().is_some() => self.half().map(Format::Plain),
+            Compression::Bf16 => Some(Format::Bf16),
+            Compression::Int8 => Some(Format::Int8),
+        }
     }
 
     /// The type, if it is a half float, whose partial results must be f32.

@@ -427,3 +427,19 @@ fn only_what_arrives_teaches_a_rank_its_pace() {
         assert_eq!(algorithms::has_learned_alltoall_pace(steps), steps.topology.all.me == 1);
     });
 }
+
+#[test]
+fn an_algorithm_that_lacks_its_slots_panics_and_does_not_skip_the_sum() {
+    for size in [2, 3] {
+        let outcome = std::panic::catch_unwind(|| {
+            run(&even(1, size), ROOMY, async |steps| {
+                steps.engine.slots = None;
+                let mut values = vec![0; MIB];
+                let _ = algorithms::allreduce(&mut steps.over(None, &mut values), &sum(Scalar::U8))
+                    .await;
+            })
+        });
+        let text = outcome.err().and_then(|payload| payload.downcast::<String>().ok());
+        assert_eq!(*text.expect("it returned"), "ranks that share a host have slots");
+    }
+}

@@ -7,10 +7,13 @@ use std::{fmt, str::FromStr};
 /// Trades precision for speed, in long float sums and means between hosts. It parses from "none",
 /// "bf16" and "int8".
 ///
-/// It applies to allreduces and reduce-scatters of 64 KiB or more, outside reproducible mode. Sums
-/// accumulate in `f32`, every rank gets the same bits, and NaN and infinity come through in the
+/// It applies to allreduces and reduce-scatters of 64 KiB or more, outside reproducible mode. As a
+/// group's setting it leaves `f64` exact, which only [`Group::compress`](crate::Group::compress) compresses.
+///
+/// Sums accumulate in `f32`, every rank gets the same bits, and NaN and infinity come through in the
 /// elements that have them. With up to 32 hosts, a value is rounded at most twice on its way. That is
-/// three times with up to 1,024, and four with more.
+/// three times with up to 1,024, and four with more. The bounds below hold at any magnitude: a call on
+/// `f64` or `f16` whose values would not keep them is not compressed.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Compression {
@@ -18,6 +21,7 @@ pub enum Compression {
     #[default]
     None,
     /// Two bytes an element. Each rounding is off by at most 1/256 of the sum of the ranks' magnitudes.
+    /// It leaves `f16` alone.
     Bf16,
     /// A byte an element, and a scale for each 128. Each rounding is unbiased, and off by at most
     /// 1/126 of the sum of the ranks' greatest magnitudes among those 128.
@@ -30,10 +34,6 @@ impl Compression {
 
     fn name(self) -> &'static str {
         ["none", "bf16", "int8"][self as usize]
-    }
-
-    pub(crate) fn format(self) -> Option<Format> {
-        [None, Some(Format::Plain(Scalar::Bf16)), Some(Format::Int8)][self as usize]
     }
 }
 
@@ -58,6 +58,8 @@ impl FromStr for Compression {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Format {
     Plain(Scalar),
+    /// Two bytes for an f32: the nearest bf16, except at the ends of the range.
+    Bf16,
     /// Groups of an f32 scale, and then a byte for each of [`GROUP`](Self::GROUP) numbers.
     Int8,
 }
@@ -75,6 +77,7 @@ impl Format {
     pub fn bytes(self, elements: usize) -> usize {
         match self {
             Self::Plain(scalar) => elements * scalar.width(),
+            Self::Bf16 => elements * size_of::<u16>(),
             Self::Int8 => elements.div_ceil(Self::GROUP) * Self::GROUP_BYTES,
         }
     }
@@ -83,7 +86,8 @@ impl Format {
     #[inline]
     pub fn code(self) -> usize {
         match self {
-            Self::Plain(scalar) => scalar as usize + 2,
+            Self::Plain(scalar) => scalar as usize + 3,
+            Self::Bf16 => 2,
             Self::Int8 => 1,
         }
     }

@@ -12,6 +12,7 @@ use super::{
     select, shapes, source,
     widened::Widened,
 };
+use crate::Compression;
 use allhands_transports::copy;
 use reduce_scatter_allgather::reduce_scatter_allgather;
 
@@ -73,6 +74,8 @@ async fn in_parts(steps: &mut Steps<'_>, plan: Plan, kernel: &dyn Kernel) -> Flo
 }
 
 /// Reduces buffers of `plan.fan` bytes or more where they lie, and shorter ones packed together.
+///
+/// The packed ones are not compressed. Each is too short for that, and one scale would span several.
 pub(crate) async fn many(
     steps: &mut Steps<'_>,
     plan: Plan,
@@ -81,11 +84,12 @@ pub(crate) async fn many(
     reduction: &Reduction<'_>,
 ) -> Flow {
     let is_short = |buffer: &[u8]| buffer.len() < plan.fan;
+    let exact = Reduction { compression: Compression::None, ..*reduction };
     steps.afford(pack.reserve(plan.block + plan.fan))?;
     let (mut first, mut filled) = (0, 0);
     for next in 0..=buffers.len() {
         if filled >= plan.block || next == buffers.len() {
-            super::allreduce(&mut steps.over(None, &mut pack.bytes()[..filled]), reduction).await?;
+            super::allreduce(&mut steps.over(None, &mut pack.bytes()[..filled]), &exact).await?;
             let mut reduced = &*pack.bytes();
             for (_, buffer) in buffers[first..next].iter_mut().filter(|(_, it)| is_short(it)) {
                 let (part, rest) = reduced.split_at(buffer.len());

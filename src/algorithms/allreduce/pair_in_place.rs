@@ -16,7 +16,7 @@ pub(super) async fn pair_in_place(steps: &mut Steps<'_>, size: usize, kernel: &d
     let count = blocks(all.len(), 2 * half);
     let part = |index: usize, owner: usize| block(&all, half, 2 * index + owner);
     for round in 0..count + 2 {
-        let Some(slots) = &mut steps.engine.slots else { break };
+        let slots = steps.engine.slots.as_mut().expect("ranks that share a host have slots");
         if let Some(mine) = round.checked_sub(1).map(|index| part(index, me)) {
             let (own, theirs) =
                 (steps.input.as_ref().map(|all| &all[mine.clone()]), slots.borrow(mine.len()));

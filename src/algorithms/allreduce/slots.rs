@@ -13,19 +13,19 @@ use allhands_transports::copy;
 use std::ops::Range;
 
 #[inline]
-fn draft(steps: &mut Steps<'_>, range: Range<usize>) -> bool {
-    let Some(slots) = &mut steps.engine.slots else { return false };
+fn draft(steps: &mut Steps<'_>, range: Range<usize>) {
+    let slots = steps.engine.slots.as_mut().expect("ranks that share a host have slots");
     copy(slots.open(range.len()).0, source(&steps.input, &steps.output, range));
-    true
 }
 
 #[inline]
 fn fold(steps: &mut Steps<'_>, kernel: &dyn Kernel, range: Range<usize>, ranks: usize) {
-    let (Some(slots), host, length @ 1..) =
-        (&mut steps.engine.slots, &steps.topology.host, range.len())
-    else {
+    let (host, length) = (&steps.topology.host, range.len());
+    // An empty buffer need not be aligned.
+    if length == 0 {
         return;
-    };
+    }
+    let slots = steps.engine.slots.as_mut().expect("ranks that share a host have slots");
     let (posts, own) = (slots.open(0).1, steps.input.as_ref().map(|input| &input[range.clone()]));
     let operand = |member| if member == host.me { own } else { Some(posts.of(member, length)) };
     kernel.fold(&mut steps.output[range], host.size(), &operand, ranks);
@@ -40,10 +40,11 @@ pub(super) async fn one_shot(
 ) -> Flow {
     let (all, size) = (0..steps.output.len(), whole(size, kernel.width()));
     for range in (0..blocks(all.len(), size)).map(|index| block(&all, size, index)) {
-        if !draft(steps, range.clone()) {
+        if steps.topology.host.size() == 1 {
             steps.fold(kernel, range.clone(), 1, (0, Buffer::Input, range.start), |_| 0, 1);
             continue;
         }
+        draft(steps, range.clone());
         if steps.post(range.len())? {
             steps.meet().await?;
         }
@@ -62,7 +63,7 @@ pub(super) async fn sliced(steps: &mut Steps<'_>, size: usize, kernel: &dyn Kern
     let count = blocks(all.len(), size);
     let part = |index: usize, owner: usize| block(&block(&all, size, index), slice, owner);
     for round in 0..count + 2 {
-        let Some(slots) = &mut steps.engine.slots else { break };
+        let slots = steps.engine.slots.as_mut().expect("ranks that share a host have slots");
         let (draft, posts) = slots.open_part(host.me, stride);
         if let Some(mine) =
             round.checked_sub(1).map(|index| part(index, host.me)).filter(|it| !it.is_empty())

@@ -20,9 +20,13 @@ use super::{
     pace::Pace,
     select::{self, TOGETHER},
     shapes::block,
-    source,
 };
-use crate::types::{Format, Scalar, Scheme, mix};
+use crate::{
+    Op,
+    reduce::range,
+    types::{Format, Scalar, Scheme, mix},
+};
+use bytemuck::bytes_of_mut;
 use layout::{GENERATIONS, Layout, Piece, Store};
 use schedule::{Step, owners};
 use std::{ops::Range, time::Duration};
@@ -61,7 +65,7 @@ struct Pipeline<'a, 'b> {
     results: Store,
     /// Where the buffer of this rank's part, if it has one, starts within the whole.
     origin: usize,
-    /// For random rounding. It differs between ranks and between calls.
+    /// For random rounding. It differs between groups, ranks and calls.
     seed: u32,
     is_ring: bool,
     /// The elements in the shortest transfer between hosts.
@@ -83,6 +87,38 @@ struct Block<'a> {
 
 /// An allreduce, a reduce-scatter or a reduce, by the `shape`. With no `reduction`, an allgather.
 pub(crate) async fn run(
+    steps: &mut Steps<'_>,
+    mut plan: Plan,
+    shape: Shape<'_>,
+    reduction: Option<&Reduction<'_>>,
+) -> Flow {
+    if let Some((scalar, _)) = reduction.and_then(|reduction| reduction.built_in)
+        && matches!(plan.wire, Some(Format::Bf16 | Format::Int8))
+        && range::depends_on_values(scalar)
+    {
+        if !fits_the_wire(steps, plan, scalar).await? {
+            plan.wire = None;
+        }
+        steps.follow(plan, 0);
+    }
+    carry_out(steps, plan, shape, reduction).await
+}
+
+/// Agrees with the other ranks, in a phase of its own, on whether their values can be compressed.
+async fn fits_the_wire(steps: &mut Steps<'_>, plan: Plan, scalar: Scalar) -> Flow<bool> {
+    let share_of = |buffer| range::share_of_range(scalar, buffer);
+    let mut shares = match &steps.input {
+        Some(input) => input.buffers().map(share_of).fold(0.0, f64::max),
+        None => steps.output.buffers().map(share_of).fold(0.0, f64::max),
+    };
+    let sum = Reduction::new(Scalar::F64, Op::Sum, false).expect("floats have a sum");
+    let plan = steps.follow(Plan { wire: None, channels: 1, ..plan }, size_of::<f64>());
+    carry_out(&mut steps.over(None, bytes_of_mut(&mut shares)), plan, Shape::Whole, Some(&sum))
+        .await?;
+    Ok(shares <= 1.0)
+}
+
+async fn carry_out(
     steps: &mut Steps<'_>,
     plan: Plan,
     shape: Shape<'_>,
@@ -180,7 +216,7 @@ impl<'a, 'b> Pipeline<'a, 'b> {
         // A piece of half floats is twice as long as sums.
         let piece = if scalar.is_half() { plan.piece / 2 } else { plan.piece };
         let layout = Layout::new(topology, Plan { piece, ..plan }, shape, bytes, scalar.width());
-        let seed = (mix(mix(0, steps.engine.phase), me as u64) >> 32) as u32;
+        let seed = (mix(mix(steps.engine.seed, steps.engine.phase), me as u64) >> 32) as u32;
         let (parts, pacing) = select::pipeline_pace(plan, layout.led().count());
         let [sums, results] =
             [sums, plan.wire.unwrap_or(own)].map(|format| Store { format, scratch: None });

@@ -6,12 +6,11 @@ use super::{
     Flow, Pipeline, Steps,
     layout::Piece,
     schedule::Step,
-    source,
     window::{Area, Task, Unit},
 };
 use crate::{
     reduce::{accumulate, convert},
-    types::Format,
+    types::{Format, Source, Target},
 };
 use std::ops::Range;
 
@@ -232,18 +231,21 @@ impl Pipeline<'_, '_> {
     }
 
     fn add(&mut self, (landing, format): (Range<usize>, Format), sums: Area, ranks: usize) {
-        if let (Some(kernel), Some((from, to))) =
-            (self.kernel, borrow(self.steps, Area(Scratch, landing), sums))
-        {
-            accumulate(kernel, (from, format), (to, self.sums.format), ranks);
-        }
+        let kernel = self.kernel.expect("only a reduction adds");
+        let (from, to) = borrow(self.steps, Area(Scratch, landing), sums)
+            .expect("an operand lands apart from the sums");
+        accumulate(kernel, (from, format), (to, self.sums.format), ranks);
     }
 
     /// A rank rounds an element at most once in a call, by its place alone, so the pace changes no bit.
     fn convert(&mut self, from: (Area, Format), to: (Area, Format), elements: Range<usize>) {
         let seed = self.seed.wrapping_add(elements.start as u32);
-        if let Some(bytes) = borrow(self.steps, from.0, to.0).filter(|_| !elements.is_empty()) {
-            convert((bytes.0, from.1), (bytes.1, to.1), elements.len(), seed);
+        if elements.is_empty() {
+            return;
+        }
+        match borrow(self.steps, from.0, to.0) {
+            Some(bytes) => convert((bytes.0, from.1), (bytes.1, to.1), elements.len(), seed),
+            None => assert_eq!(from.1, to.1, "numbers cannot change their format in place"),
         }
     }
 
@@ -278,19 +280,57 @@ fn in_order<T>(
     std::iter::from_fn(move || if backwards { items.next_back() } else { items.next() })
 }
 
-/// The bytes of two areas, unless they are the same ones.
+/// The bytes of two areas, or `None` if they are the very same bytes of the output.
+///
+/// # Panics
+/// If the areas overlap in any other way, or the one to be written is the input.
 fn borrow<'a>(steps: &'a mut Steps<'_>, from: Area, to: Area) -> Option<(&'a [u8], &'a mut [u8])> {
     let Steps { engine, input, output, .. } = steps;
-    let scratch = engine.scratch.bytes();
-    match (from.0, to.0) {
-        (Scratch, Scratch) => {
-            let [from, to] = scratch.get_disjoint_mut([from.1, to.1]).ok()?;
+    borrow_from(input, output, engine.scratch.bytes(), from, to)
+}
+
+fn borrow_from<'a>(
+    input: &'a Option<Source<'_>>,
+    output: &'a mut Target<'_>,
+    scratch: &'a mut [u8],
+    from: Area,
+    to: Area,
+) -> Option<(&'a [u8], &'a mut [u8])> {
+    match (from.0, to.0, input) {
+        (_, Input, _) => unreachable!("the input is only read"),
+        (Scratch, Scratch, _) => {
+            let [from, to] = scratch
+                .get_disjoint_mut([from.1, to.1])
+                .expect("two areas lie apart, within the scratch");
             Some((from, to))
         }
-        (Scratch, _) => Some((&scratch[from.1], &mut output[to.1])),
-        (Input, Scratch) => Some((source(input, output, from.1), &mut scratch[to.1])),
-        (Output, Scratch) => Some((&output[from.1], &mut scratch[to.1])),
-        (Input, _) => Some((&input.as_ref()?[from.1], &mut output[to.1])),
-        (Output, _) => None,
+        (Scratch, Output, _) => Some((&scratch[from.1], &mut output[to.1])),
+        (Input, Scratch, Some(input)) => Some((&input[from.1], &mut scratch[to.1])),
+        (Input, Output, Some(input)) => Some((&input[from.1], &mut output[to.1])),
+        // A call with no input of its own works in place.
+        (Input | Output, Scratch, _) => Some((&output[from.1], &mut scratch[to.1])),
+        (Input | Output, Output, _) => {
+            assert_eq!(from.1, to.1, "nothing moves within the output");
+            None
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    #[should_panic(expected = "two areas lie apart")]
+    fn areas_that_overlap_are_not_skipped_in_silence() {
+        let (from, to) = (Area(Scratch, 0..8), Area(Scratch, 4..12));
+        borrow_from(&None, &mut Target::Whole(&mut []), &mut [0; 16], from, to);
+    }
+
+    #[test]
+    #[should_panic(expected = "nothing moves within the output")]
+    fn two_areas_of_the_output_are_not_taken_for_the_same_one() {
+        let (from, to) = (Area(Input, 0..8), Area(Output, 8..16));
+        borrow_from(&None, &mut Target::Whole(&mut [0; 16]), &mut [], from, to);
     }
 }

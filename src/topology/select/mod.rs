@@ -112,9 +112,15 @@ fn links_allreduce(topology: &Topology, bytes: usize, reduction: &Reduction<'_>)
 
 /// `allreduce_many` packs buffers of less than `fan` bytes, until they fill a block. Among ranks that
 /// spin in one host, a call costs less than copying more would.
-pub(crate) fn allreduce_many(topology: &Topology) -> Plan {
-    let spinning = topology.is_one_host() && !topology.is_oversubscribed();
-    let fan = if spinning { 16 * KIB } else { 128 * KIB };
+pub(crate) fn allreduce_many(topology: &Topology, reduction: &Reduction<'_>) -> Plan {
+    let fan = if topology.is_one_host() && !topology.is_oversubscribed() {
+        16 * KIB
+    } else if topology.multi_host && reduction.wire().is_some() {
+        // What is packed stays exact, so a buffer that can be compressed must go alone.
+        network::COMPRESSED
+    } else {
+        128 * KIB
+    };
     Plan { fan, ..Plan::new(Scheme::Packed, 256 * KIB) }
 }
 

@@ -29,7 +29,7 @@ const CHANNELS: usize = 8;
 /// The most hosts that one sends to directly. Past that, a rotation takes more stages.
 const FAN: usize = 32;
 /// The shortest buffer that is compressed.
-const COMPRESSED: usize = 64 * KIB;
+pub(super) const COMPRESSED: usize = 64 * KIB;
 
 /// The bytes that a rank awaits at once from other hosts.
 #[derive(Clone, Copy)]
@@ -76,8 +76,7 @@ fn reducing(
     reduction: &Reduction<'_>,
 ) -> (Scheme, Option<Format>, usize) {
     // A rotation rounds once a stage, where the other schedules would at every hop.
-    let wire =
-        reduction.compression.format().filter(|_| topology.multi_host && bytes >= COMPRESSED);
+    let wire = reduction.wire().filter(|_| topology.multi_host && bytes >= COMPRESSED);
     if wire.is_some() {
         return (Scheme::Rotation, wire, 0);
     }

@@ -3,7 +3,7 @@
 use crate::harness::{Member, Placement, assert_says, assert_verdict};
 use crate::support::meet;
 use allhands::{
-    Compression, ErrorKind, Op, bf16,
+    Compression, ErrorKind, Op, bf16, f16,
     internal::{Algorithm, Tuning},
     testing::Ranks,
 };
@@ -78,7 +78,7 @@ fn a_compressed_sum_is_within_its_bound_and_the_same_on_every_rank_and_on_a_reru
 
         let wide = Vec::from_iter(all[rank].iter().copied().map(f64::from));
         let mut means = vec![0.0; wide.len()];
-        call!(group.allreduce_into(&wide, &mut means, Op::Mean)).unwrap();
+        call!(group.compress(compression).allreduce_into(&wide, &mut means, Op::Mean)).unwrap();
         let totals = Vec::from_iter(means.iter().map(|mean| (mean * size as f64) as f32));
         assert_within_bound(compression, roundings, &totals, &inputs);
 
@@ -164,4 +164,142 @@ fn a_started_call_takes_its_compression_along() {
         let sums = pending.unwrap().wait().unwrap();
         assert_within_bound(Compression::Int8, 2.0, &sums, &[&inputs[0], &inputs[1]]);
     });
+}
+
+/// Runs `body` on two hosts, with `compression` as the group's setting.
+fn with_setting(
+    compression: Compression,
+    body: impl Fn(&mut Member, usize) + Send + Sync + 'static,
+) {
+    Ranks::new(2).threads(move |rank| {
+        let builder = HOSTS[0].builder(&rank, Tuning::default()).compression(compression);
+        body(&mut Member::built(builder, &rank), rank.rank());
+    });
+}
+
+const BOTH: [Compression; 2] = [Compression::Bf16, Compression::Int8];
+
+#[test]
+fn the_setting_leaves_f64_exact_and_a_choice_for_the_call_compresses_it() {
+    for compression in BOTH {
+        with_setting(compression, move |group, _| {
+            let counts = Vec::from_iter((0..20_000).map(|at| [1.0, 2.0, 3.0, 1e6 + 1.0][at % 4]));
+            let exact = Vec::from_iter(counts.iter().map(|count| 2.0_f64 * count));
+            let mut sums = counts.clone();
+            call!(group.allreduce(&mut sums, Op::Sum)).unwrap();
+            assert!(sums == exact);
+            let started = call!(group.start_allreduce(counts.clone(), Op::Sum));
+            assert!(started.unwrap().wait().unwrap() == exact);
+            let started = call!(group.compress(compression).start_allreduce(counts, Op::Sum));
+            assert!(started.unwrap().wait().unwrap() != exact);
+        });
+    }
+}
+
+#[test]
+fn f64_beyond_the_range_of_f32_goes_as_it_is() {
+    let body = |group: &mut Member, compression, _| {
+        let (rank, size) = group.place();
+        for odd in [2e300, 3e-300] {
+            // Only one rank has such a value, so the others must learn of it.
+            let mut values = vec![0.1_f64; PART * size];
+            values[0] = if rank == 1 { odd } else { 0.0 };
+            let mut part = vec![0.0; PART];
+            call!(group.compress(compression).reduce_scatter(&values, &mut part, Op::Sum)).unwrap();
+            call!(group.compress(compression).allreduce(&mut values, Op::Sum)).unwrap();
+            assert!(values[0] == odd && (rank != 0 || part[0] == odd));
+            let is_exact = |sum: &f64| (sum - 0.1 * size as f64).abs() < 1e-12;
+            assert!(values[1..].iter().chain(&part[1..]).all(is_exact));
+        }
+    };
+    on_hosts(body, drop);
+}
+
+#[test]
+fn the_bound_holds_at_both_ends_of_the_range_of_f32() {
+    for compression in BOTH {
+        with_setting(compression, move |group, rank| {
+            for greatest in [f32::MAX, 3.4e38, 1e-30, 1e-37, 1e-41, 1e-44] {
+                let inputs = [greatest, 0.0].map(|greatest| {
+                    Vec::from_iter((0..20_000).map(|at| greatest * [1.0, -0.7, 0.31][at % 3]))
+                });
+                let mut sums = inputs[rank].clone();
+                call!(group.allreduce(&mut sums, Op::Sum)).unwrap();
+                for (sum, exact) in sums.into_iter().zip(&inputs[0]) {
+                    let rounding = match compression {
+                        Compression::Int8 => f64::from(greatest) / 126.0,
+                        _ => f64::from(exact.abs()) / 256.0,
+                    };
+                    let error = (f64::from(sum) - f64::from(*exact)).abs();
+                    assert!(error <= 2.0 * rounding, "{compression} made {sum:e} of {exact:e}");
+                }
+            }
+        });
+    }
+}
+
+#[test]
+fn bf16_leaves_f16_exact() {
+    with_setting(Compression::Bf16, |group, rank| {
+        let exact = Vec::from_iter((0..40_000).map(|at| f16::from_f32([65_440.0, 1001.0][at % 2])));
+        let mut sums = if rank == 0 { exact.clone() } else { vec![f16::ZERO; exact.len()] };
+        call!(group.allreduce(&mut sums, Op::Sum)).unwrap();
+        assert!(sums == exact);
+    });
+}
+
+#[test]
+fn int8_compresses_f16_unless_its_errors_could_carry_a_sum_to_infinity() {
+    with_setting(Compression::Int8, |group, rank| {
+        for (scale, is_compressed) in [(1.0, false), (1.0 / 64.0, true)] {
+            // Each pair adds up to the greatest f16.
+            let pairs = [[65_504.0, 0.0], [65_024.0, 480.0], [0.0, 65_504.0], [480.0, 65_024.0]];
+            let value = |at: usize| f16::from_f32(pairs[at % 4][rank] * scale);
+            let mut sums = Vec::from_iter((0..40_000).map(value));
+            call!(group.allreduce(&mut sums, Op::Sum)).unwrap();
+            assert_eq!(sums.iter().any(|sum| sum.to_f32() != 65_504.0 * scale), is_compressed);
+            assert!(sums.iter().all(|sum| sum.is_finite()));
+        }
+    });
+}
+
+#[test]
+fn short_buffers_of_a_list_stay_exact_beside_long_ones() {
+    for compression in BOTH {
+        with_setting(compression, move |group, rank| {
+            let inputs = [0, 1].map(|rank| values(rank, 20_001));
+            let [mut before, mut after] = [(); 2].map(|()| vec![1001.0_f32; 15_000]);
+            let (mut short, mut long) = ([0.501_f32; 8], inputs[rank].clone());
+            let buffers = &mut [&mut before[..], &mut short, &mut long, &mut after];
+            call!(group.allreduce_many(buffers, Op::Sum)).unwrap();
+            assert_eq!(short, [1.002; 8]);
+            assert!(before.iter().chain(&after).all(|&sum| sum == 2002.0));
+            assert_within_bound(compression, 2.0, &long, &[&inputs[0], &inputs[1]]);
+        });
+    }
+}
+
+#[test]
+fn the_errors_of_int8_cancel_when_each_call_has_a_new_subgroup() {
+    let run = || {
+        Ranks::new(2).threads(|rank| {
+            let builder = HOSTS[0].builder(&rank, Tuning::default()).compression(Compression::Int8);
+            let mut whole = Member::built(builder, &rank);
+            let mut totals = vec![0.0; 16_384];
+            for _ in 0..64 {
+                // The step is 1, so 0.5 rounds either way.
+                let value = |at| if at % 128 == 0 { 126.0_f32 } else { 0.5 };
+                let mut sums = Vec::from_iter((0..totals.len()).map(value));
+                let mut pair = whole.subgroup(&[0, 1]).unwrap();
+                call!(pair.allreduce(&mut sums, Op::Sum)).unwrap();
+                totals.iter_mut().zip(sums).for_each(|(total, sum)| *total += sum);
+            }
+            totals
+        })
+    };
+    let totals = run().remove(0);
+    // Every result is 0 or 2, so with one seed for all calls each mean would be off by 1.
+    let is_close = |total: &f32| (total / 64.0 - 1.0).abs() < 0.75;
+    assert!(totals.chunks(128).all(|group| group[1..].iter().all(is_close)));
+    assert!(run()[1] == totals, "a rerun has other bits");
 }
