@@ -12,7 +12,7 @@
 //! Kill any rank while it runs. A process started with `ALLHANDS_JOIN=1` joins at the next step.
 
 use allhands::{
-    ErrorKind,
+    ErrorKind::{Exited, Frozen, Left, NoQuorum, Stalled},
     Op::{Max, Sum},
     Result,
     blocking::Group,
@@ -56,10 +56,12 @@ pub fn run(group: &mut Group, steps: u64, mut compute: impl FnMut(u64)) -> Resul
         match advance(group, &mut kept, steps, &mut compute) {
             Ok(Some(answer)) => return Ok(answer),
             Ok(None) => {}
-            Err(error) => {
+            // Only a lost rank or link is worth another try. Any other error would come again.
+            Err(error) if matches!(error.kind(), Exited | Left | Frozen | Stalled) => {
                 eprintln!("{error}");
                 shrink(group)?;
             }
+            Err(error) => return Err(error),
         }
     }
 }
@@ -96,7 +98,7 @@ fn advance(
 fn shrink(group: &mut Group) -> Result<()> {
     for _ in 0..3 {
         match group.shrink() {
-            Err(error) if error.kind() != ErrorKind::Evicted => eprintln!("{error}"),
+            Err(error) if error.kind() == NoQuorum => eprintln!("{error}"),
             result => return result,
         }
     }

@@ -10,7 +10,12 @@
 //! allhands run -n 4 --min-ranks 2 -- target/release/examples/sharded --kill 2
 //! ```
 
-use allhands::{Op::Sum, Result, Started, blocking::Group};
+use allhands::{
+    ErrorKind::{Exited, Frozen, Left, Stalled},
+    Op::Sum,
+    Result, Started,
+    blocking::Group,
+};
 use anyhow::Context;
 use clap::Parser;
 use std::ops::Range;
@@ -76,7 +81,11 @@ pub fn together(group: &mut Group, mut before: impl FnMut(u64)) -> anyhow::Resul
             Ok(model) => {
                 return model.context("two neighbours have died, and their shard with them");
             }
-            Err(error) => eprintln!("{error}"),
+            // Only a lost rank or link is worth another try. Any other error would come again.
+            Err(error) if matches!(error.kind(), Exited | Left | Frozen | Stalled) => {
+                eprintln!("{error}");
+            }
+            Err(error) => return Err(error.into()),
         }
         group.shrink()?;
     }
@@ -121,15 +130,14 @@ fn take_step(group: &mut Group, now: &Snapshot) -> Result<Snapshot> {
 /// The last step that all have a snapshot for, and the model at that step if no shard is lost.
 fn assemble(group: &mut Group, kept: &[Snapshot]) -> Result<(u64, Option<Layers>)> {
     let step = group.agree_on_step(kept.last().map(|last| last.step))?.unwrap_or(0);
-    let mine =
-        Vec::from_iter(kept.iter().filter(|it| it.step == step).flat_map(|it| it.shards.clone()));
+    let snapshots = kept.iter().filter(|snapshot| snapshot.step == step);
+    let mine = Vec::from_iter(snapshots.flat_map(|snapshot| snapshot.shards.clone()));
     let (mut model, mut found) = (vec![vec![0; WIDTH]; LAYERS], vec![false; WIDTH]);
     for (place, shards) in group.allgather_values(&mine)?.into_iter().flatten() {
         found[place.clone()].fill(true);
-        model
-            .iter_mut()
-            .zip(shards)
-            .for_each(|(layer, shard)| layer[place.clone()].copy_from_slice(&shard));
+        for (layer, shard) in model.iter_mut().zip(shards) {
+            layer[place.clone()].copy_from_slice(&shard);
+        }
     }
     Ok((step, found.iter().all(|&it| it).then_some(model)))
 }

@@ -46,7 +46,7 @@ impl Member {
 
     /// Returns whether the group changed.
     pub fn grow(&mut self) -> Result<bool> {
-        let changed = self.group.grow()? > 0;
+        let changed = self.group.admit(None)?.regrouped;
         if changed {
             self.renumber();
         }

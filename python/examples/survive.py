@@ -36,7 +36,8 @@ with allhands.Group.from_env() as group:
             weights = {step: weights[step], step + 1: weights[step] - 0.1 * gradient / len(points)}
             step += 1
         except allhands.Error as error:
-            if error.kind not in ("Exited", "Frozen", "Left"):
+            # Only a lost rank or link is worth another try. Any other error would come again.
+            if error.kind not in ("Exited", "Frozen", "Left", "Stalled"):
                 raise
             print(f"lost {error.culprits}: {error}")
             has_failed = True

@@ -11,7 +11,11 @@ use crate::{
         self,
         roster::{MAX_SIZE, Member, Roster},
     },
-    types::signature::{Operation, Signature},
+    types::{
+        error::ranks,
+        mix,
+        signature::{Operation, Signature},
+    },
 };
 use bytemuck::bytes_of_mut;
 use std::{sync::Arc, time::Duration};
@@ -64,16 +68,18 @@ impl Group {
     /// With nobody waiting it costs a broadcast of 8 bytes.
     ///
     /// Newcomers can apply from the first call on. Ranks that fail meanwhile are left out, as in
-    /// [`shrink`](Self::shrink), whose errors and cancel safety apply. It returns 0 only if the group
-    /// is unchanged: if it regrouped and every newcomer was lost, it returns 1. [`admit`](Self::admit)
-    /// tells the two apart.
+    /// [`shrink`](Self::shrink), whose errors and cancel safety apply. When it returns 0, the group
+    /// has the same ranks with the same numbers. It may still be a new group, if newcomers came and all
+    /// failed, and then needs a new [mailbox](Self::mailbox). [`admit`](Self::admit) says so.
     ///
     /// # Errors
     /// Also [`ErrorKind::Argument`] if newcomers wait while a message has been sent and not received,
-    /// since it would be lost. The group stays usable, and the newcomers go on waiting.
+    /// since it would be lost. The group stays usable, and the newcomers go on waiting. If a member was
+    /// lost and nobody joined, the error is [`ErrorKind::Exited`] or [`ErrorKind::Frozen`], and `shrink`
+    /// comes next as after any such failure.
     pub fn grow(&mut self) -> impl Future<Output = Result<usize>> {
-        let admission = self.admit(None);
-        async { admission.await.map(Admission::count) }
+        let options = self.claim_options();
+        self.run_grow(options, None)
     }
 
     /// Like [`grow`](Self::grow), but waits for newcomers. The `quorum` counts the members too: it
@@ -83,8 +89,8 @@ impl Group {
     /// # Errors
     /// Also [`ErrorKind::NoQuorum`] if they do not make up the minimum, which leaves the group usable.
     pub fn grow_to(&mut self, quorum: Quorum) -> impl Future<Output = Result<usize>> {
-        let admission = self.admit(Some(quorum));
-        async { admission.await.map(Admission::count) }
+        let options = self.claim_options();
+        self.run_grow(options, Some(quorum))
     }
 
     /// Like [`grow`](Self::grow), or with a `quorum` like [`grow_to`](Self::grow_to), but says who has
@@ -110,6 +116,24 @@ impl Group {
     ) -> impl Future<Output = Result<Option<u64>>> {
         let all = self.allreduce_one(finished.map_or([1, u64::MAX], |step| [0, step]), Op::Min);
         async { all.await.map(|[nobody, least]| (nobody == 0).then_some(least)) }
+    }
+
+    async fn run_grow(&mut self, options: Options, quorum: Option<Quorum>) -> Result<usize> {
+        let (before, known) = (self.scope().clone(), self.lineage.known.clone());
+        let Admission { joined, .. } = self.run_admit(options, quorum).await?;
+        if !joined.is_empty() || self.size() == before.members.len() {
+            return Ok(joined.len());
+        }
+        // A count of 0 would hide from the caller that ranks have been lost and renumbered.
+        let kept = &self.lineage.former;
+        let lost =
+            Vec::from_iter((0..before.members.len()).filter(|&it| !kept.contains(&Some(it))));
+        let has_exited = lost.iter().all(|&rank| before.has_departed(rank));
+        let kind = if has_exited { ErrorKind::Exited } else { ErrorKind::Frozen };
+        // The shrink that follows must give the former ranks as the caller knows them.
+        self.lineage.known = known;
+        let text = format!("the group lost {} and all of its newcomers", ranks(&lost));
+        Err(Error::new(kind, text).blaming(lost).during("grow failed"))
     }
 
     async fn run_admit(
@@ -206,6 +230,7 @@ impl Group {
             }
             let mut next = Self::of_job(context, roster.clone(), Some(&former))?;
             next.scope().monitor.succeed(self.membership.clone());
+            next.engine.seed = mix(self.engine.seed, self.number);
             next.lineage = std::mem::take(&mut self.lineage);
             *next.lineage.scope.lock() = Arc::downgrade(next.scope());
             *self = next;
@@ -218,12 +243,6 @@ impl Group {
                 return Err(error);
             }
         }
-    }
-}
-
-impl Admission {
-    fn count(self) -> usize {
-        self.joined.len().max(self.regrouped.into())
     }
 }
 

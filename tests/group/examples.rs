@@ -14,7 +14,7 @@ mod sharded;
 mod stencil;
 
 use crate::harness::{processes, supervise};
-use crate::support::{cue, cued, kill_self};
+use crate::support::{cue, cued, kill_self, meet};
 use allhands::{
     blocking::Group,
     testing::{Rank, Ranks},
@@ -146,4 +146,20 @@ fn sharded_training_agrees_with_one_process_though_ranks_are_killed() {
                 == sharded::alone()
         );
     });
+}
+
+#[test]
+fn the_elastic_examples_stop_at_a_mismatch_and_do_not_shrink_for_ever() {
+    let examples: [fn(&mut Group) -> Option<allhands::Error>; 2] = [
+        |group| elastic::run(group, 10, drop).err(),
+        |group| sharded::together(group, drop).err()?.downcast().ok(),
+    ];
+    for example in examples {
+        Ranks::new(2).threads(move |rank| {
+            let mut group = rank.connect_blocking().unwrap();
+            meet(&rank, "formed");
+            let error = if rank.rank() == 0 { example(&mut group) } else { group.barrier().err() };
+            assert_eq!(error.map(|error| error.kind()), Some(allhands::ErrorKind::Mismatch));
+        });
+    }
 }

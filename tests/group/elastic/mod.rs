@@ -1,5 +1,7 @@
 //! Groups that shrink and grow.
 
+mod recipes;
+
 use crate::harness::{
     FOUR, MOMENT, Member, SHORT_LIVENESS, assert_holdings_return_to, assert_pass, assert_verdict,
     failure, holdings, on_each, processes, start_ready, supervise,
@@ -142,7 +144,7 @@ fn a_rank_that_froze_before_it_had_any_link_does_not_go_on_alone() {
             call!(group.recv::<i32>(1 - rank.rank(), 0)).unwrap();
             println!("applied");
             await_cue(&rank, "stopped");
-            call!(group.grow_to(quorum)).unwrap();
+            assert_eq!(call!(group.grow_to(quorum)).unwrap(), 0);
             println!("regrouped");
             if !others_have_finished {
                 await_cue(&rank, "told");
@@ -295,10 +297,8 @@ fn a_newcomer_that_died_waiting_does_not_hurt_the_job() {
         call!(group.grow()).unwrap();
         println!("ready");
         await_cue(&rank, "killed");
-        // If rank 0 has yet to see the death, the group regroups without the newcomer, and says 1.
-        let first = call!(group.grow()).unwrap();
-        assert!(first <= 1);
-        assert_eq!(call!(group.allgather_one(first)).unwrap(), [first; 2]);
+        // If rank 0 has yet to see the death, the first of these regroups without the newcomer.
+        assert_eq!(call!(group.grow()).unwrap(), 0);
         assert_eq!(call!(group.grow()).unwrap(), 0);
         assert_members(&mut group, &rank, &[0, 1]);
     };
@@ -310,6 +310,42 @@ fn a_newcomer_that_died_waiting_does_not_hurt_the_job() {
         doomed.kill();
         cue(&launcher.rank(0), "killed");
         assert_pass(&mut ranks, &[]);
+    });
+}
+
+#[test]
+fn a_grow_that_loses_a_member_and_gains_nobody_fails() {
+    let body = |rank: Rank| {
+        let mut group = newcomer().unwrap_or_else(|| {
+            Member::built(rank.builder().liveness_timeout(SHORT_LIVENESS), &rank)
+        });
+        let quorum = Quorum::new(4, 4, Duration::MAX).unwrap();
+        // The unreceived message makes this call wait for the newcomer and yet refuse it.
+        call!(group.send(&[7], rank.rank(), 0)).unwrap();
+        assert_verdict(call!(group.grow_to(quorum)), ErrorKind::Argument, &[]);
+        call!(group.recv::<i32>(rank.rank(), 0)).unwrap();
+        println!("applied");
+        await_cue(&rank, "stopped");
+        // The regrouping waits for the stopped newcomer, and rank 1 is all but sure to die meanwhile.
+        let grown = call!(group.grow_to(quorum)).and_then(|joined| {
+            assert_eq!((joined, group.place()), (0, (rank.rank(), 3)));
+            std::iter::repeat_with(|| call!(group.barrier())).find(Result::is_err).unwrap()
+        });
+        assert_verdict(grown, ErrorKind::Exited, &[1]);
+        call!(group.shrink()).unwrap();
+        assert_eq!(ask!(group.former_ranks()), [Some(0), Some(2)]);
+        assert_members(&mut group, &rank, &[0, 2]);
+    };
+    supervise(3, body, |launcher| {
+        let mut ranks = launcher.start_all();
+        let mut sleeper = launcher.env("ALLHANDS_JOIN", "1").start(0);
+        ranks.iter_mut().for_each(|rank| drop(rank.wait_for("applied")));
+        stop(&sleeper);
+        cue(&launcher.rank(0), "stopped");
+        thread::sleep(MOMENT * 2);
+        ranks[1].kill();
+        assert_pass(&mut ranks, &[1]);
+        sleeper.kill();
     });
 }
 
