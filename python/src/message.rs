@@ -69,6 +69,7 @@ type Received = Option<(Envelope, Vec<u8>)>;
 trait Progress: Send {
     fn poll(&mut self, context: &mut Context<'_>) -> Poll<allhands::Result<Received>>;
     fn is_done(&self) -> bool;
+    fn wait(self: Box<Self>) -> allhands::Result<Received>;
     /// Ends a wait, which would otherwise run into the group's timeout.
     fn look_away(&mut self);
 }
@@ -80,6 +81,10 @@ impl<T: Send> Progress for (Started<T>, fn(T) -> Received) {
 
     fn is_done(&self) -> bool {
         self.0.is_done()
+    }
+
+    fn wait(self: Box<Self>) -> allhands::Result<Received> {
+        self.0.wait().map(self.1)
     }
 
     fn look_away(&mut self) {
@@ -173,6 +178,19 @@ impl Message {
         Poll::Ready(())
     }
 
+    /// Takes the outcome if there is one, and says whether it has been taken.
+    ///
+    /// A receive that is dropped with its outcome untaken gives its message back to the mailbox, out of
+    /// the buffer. So this must come before the caller is told that the buffer is theirs to change.
+    fn collect(&self) -> bool {
+        let (progress, waiters) = &mut *self.progress.lock();
+        if let Some(ended) = progress.take_if(|running| running.is_done()) {
+            let _ = self.outcome.set(ended.wait());
+            waiters.drain(..).for_each(Waker::wake);
+        }
+        progress.is_none()
+    }
+
     fn finish(&self, timeout: Option<f64>) -> Result<bool> {
         let queue = self.shared.queue();
         queue.check_process()?;
@@ -193,12 +211,11 @@ impl Message {
 
 #[pymethods]
 impl Message {
-    /// Whether it has ended, well or not.
+    /// Whether it has ended, well or not. Once a receive has said so, its message counts as received.
     fn is_done(&self, py: Python<'_>) -> bool {
-        let look = || self.progress.lock().0.as_ref().is_none_or(|it| it.is_done());
         self.outcome.get().is_some()
             || self.shared.queue().check_process().is_err()
-            || py.detach(look)
+            || py.detach(|| self.collect())
     }
 
     /// Waits for its end, and raises its error. Returns False if `timeout` seconds pass first, which

@@ -247,6 +247,25 @@ def test_started_calls_need_no_gil(job: Job) -> None:
     job.groups(2, body)
 
 
+def test_a_receive_that_said_it_was_done_is_not_delivered_again(job: Job) -> None:
+    def body(group: Group) -> None:
+        if group.rank == 0:
+            for value in (1.0, 2.0, 3.0):
+                group.send(np.array([value]), 1)
+            return
+        seen, buffer = [], np.zeros(1)
+        for _ in range(3):
+            incoming = group.start_recv(buffer, 0)
+            while not incoming.is_done():
+                os.sched_yield()
+            seen.append(buffer[0])
+            buffer *= 100
+            del incoming
+        assert seen == [1, 2, 3]
+
+    job.groups(2, body)
+
+
 def test_messages_match_by_source_and_tag(job: Job) -> None:
     def body(group: Group) -> None:
         peer, long, short = 1 - group.rank, np.zeros(1 << 20), np.zeros(4, "int16")
