@@ -4,7 +4,7 @@ use super::{Group, Options, Started, messaging::check_message};
 use crate::{
     Data, Error, Result,
     monitor::{Evidence, Limit},
-    progress::mailbox::{Caller, Found, Header, Pattern, Queues, Target},
+    progress::mailbox::{Caller, Found, Header, Incoming, Outgoing, Pattern, Queues, Target},
     runtime::Runtime,
     types::{Label, signature::Operation},
 };
@@ -110,6 +110,9 @@ impl Mailbox {
     fn begin<T>(&self, operation: Operation, peer: Option<usize>) -> Result<Caller> {
         let scope = &self.queues.scope;
         check_message::<T>(operation, peer, scope.members.len())?;
+        if let (Operation::Send, Some(to)) = (operation, peer) {
+            scope.check_receiver(to);
+        }
         if scope.has_failed() || scope.is_closed() || !scope.is_ours() {
             let title = scope.title(operation.name(), self.caller.label.as_ref());
             return Err(scope.poisoned(&title, Duration::ZERO));
@@ -245,15 +248,19 @@ impl Mailbox {
     /// Starts to send `data`, such as a `Vec` or an `Arc<[T]>`, which comes back when that is done.
     ///
     /// The send goes on if its handle is dropped. [`Group::close`] waits for it, and dropping the group
-    /// does not.
+    /// does not. A buffer that is still in use when its handle is dropped is later dropped on a thread
+    /// of its own.
     pub fn start_send<T: Data, B>(&self, data: B, to: usize, tag: u32) -> Result<Started<B>>
     where
         B: Deref<Target = [T]> + Send + 'static,
     {
         let caller = self.begin::<T>(Operation::Send, Some(to))?;
+        let data = Outgoing::outgoing(data);
         self.queues.scope.activities.count_mail(size_of_val::<[T]>(&data));
         let posted = self.queues.start_send(to, Header::of(&data, tag), Box::new(data))?;
-        Ok(Started::message(posted, caller, |_, buffer| buffer.downcast().ok().map(|it| *it)))
+        Ok(Started::message(posted, caller, |_, buffer| {
+            Some(buffer.downcast::<Outgoing<T, B>>().ok()?.into_inner())
+        }))
     }
 
     /// Starts a [`recv`](Self::recv). Dropping its handle withdraws it, and loses no message.
@@ -278,8 +285,9 @@ impl Mailbox {
     where
         B: DerefMut<Target = [T]> + Send + 'static,
     {
-        self.start_receive(pattern(from, tag), Some(buffer), |found, target| {
-            Some((Envelope::of(found), target.downcast::<Target<T, B>>().ok()?.finish().1?))
+        self.start_receive(pattern(from, tag), Some(Incoming::incoming(buffer)), |found, target| {
+            let (_, buffer) = target.downcast::<Target<T, Incoming<T, B>>>().ok()?.finish();
+            Some((Envelope::of(found), buffer?.into_inner()))
         })
     }
 

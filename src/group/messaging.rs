@@ -42,8 +42,9 @@ impl Group {
     /// arrive in order.
     ///
     /// It returns once the data is on its way, whether or not the receiver has asked for it. A rank
-    /// holds up to 64 MiB of messages that it has not asked for, and past that `send` waits. For
-    /// several messages in flight, use a [`mailbox`](Self::mailbox).
+    /// holds up to 64 MiB of messages that it has not asked for, and past that `send` waits. It
+    /// fails if the receiver is known to have exited or left. For several messages in flight, use a
+    /// [`mailbox`](Self::mailbox).
     pub fn send<T: Data>(
         &mut self,
         data: &[T],
@@ -136,6 +137,9 @@ impl Group {
         let outgoing =
             outgoing.map(|(to, data)| (to, Header::of(data, tag), cast_slice::<T, u8>(data)));
         let (bytes, limit) = (outgoing.map_or(0, |(.., body)| body.len()), options.limit);
+        if let Some((to, ..)) = outgoing {
+            self.scope().check_receiver(to);
+        }
         let mut call = self.enter(options, Signature::new(operation), operation, bytes)?;
         call.committed = false;
         let Self { queues, engine, .. } = &mut *call.group;

@@ -191,12 +191,14 @@ impl Group {
     }
 
     /// Leaves the group like a drop, but waits until its threads, sockets and keys in the store are
-    /// gone. It waits for no other rank, except in calls and sends that were started and are
+    /// gone. It waits for no other rank's program, except in calls and sends that were started and are
     /// unfinished.
     ///
     /// # Errors
-    /// Gives the group's failure, if it had one. A rank that only sent in its last call may learn of
-    /// a mismatch this way.
+    /// Gives the group's failure, if it had one. After a last call in which a rank may only send, such
+    /// as a broadcast, it takes a round trip to compare that call with other ranks'. If ranks disagreed
+    /// on it, at least the later of two to close gets [`ErrorKind::Mismatch`]. A drop only logs a warning,
+    /// and only if the other rank's goodbye has come.
     ///
     /// # Cancel safety
     /// Dropping the future drops the group.
@@ -209,6 +211,7 @@ impl Group {
         }
         let options = self.claim_options();
         self.queues.flush(&self.caller("close", options)).await;
+        self.scope().compare_last_calls().await;
         let (runtime, failure) = (self.context.runtime.clone(), self.scope().failure());
         if let Some(join_queue) = self.lineage.join_queue.take() {
             runtime.endpoint().run(join_queue.close().map(Ok)).await?;
@@ -246,6 +249,7 @@ impl Drop for Group {
             // Its thread is not in this process, and may have held a lock.
             return std::mem::forget((self.worker.take(), self.notice.take()));
         }
+        self.scope().log_unreported_mismatch();
         self.scope().close();
         self.queues.close();
         self.flush_record();

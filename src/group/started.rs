@@ -174,8 +174,11 @@ impl<T> Future for Started<T> {
         let found = ready!(self.poll_end(context))?;
         let taken = || Error::new(ErrorKind::Argument, "its outcome has been taken already");
         Poll::Ready(match &self.0 {
-            Work::Call { outcome, .. } => {
-                outcome.0.lock().0.replace(Err(taken())).unwrap_or_else(|| Err(taken()))
+            Work::Call { outcome, queue, number, .. } => {
+                let result = outcome.0.lock().0.replace(Err(taken()));
+                result
+                    .unwrap_or_else(|| Err(taken()))
+                    .inspect_err(|_| queue.note_error_seen(*number))
             }
             Work::Message { posted, convert, .. } => {
                 posted.finish().and_then(|it| convert(found, it)).ok_or_else(taken)

@@ -23,7 +23,8 @@ impl Group {
     /// `grow`. What is started runs in the order given, which must be the same on all ranks, and is
     /// independent of this group's direct calls and messages. A [label](Self::label), a
     /// [limit](Self::within) or a [compression](Self::compress) holds for each call that has none of
-    /// its own. A panic fails the group.
+    /// its own. A panic fails the group. So does an [`Argument`](ErrorKind::Argument) error if more
+    /// is started before a wait has returned that error, since this rank has then skipped a call.
     ///
     /// ```
     /// allhands::testing::Ranks::new(2).threads(|rank| {
@@ -105,8 +106,11 @@ impl Group {
                         (vec![group.rank()], "panicked in a started call".into());
                     Err(group.0.fail_with(ErrorKind::Cancelled, culprits, reason, "call"))
                 });
+            let refusal =
+                result.as_ref().err().filter(|it| it.kind() == ErrorKind::Argument).cloned();
             // If nobody wants the result, this drops it.
             std::mem::forget(catch_unwind(AssertUnwindSafe(move || outcome.set(result))));
+            refusal
         };
         Ok((self.worker.insert(worker).queue.clone(), Box::new(job)))
     }
@@ -135,8 +139,9 @@ impl<'env> Loans<'env> {
         let (queue, job) = group.prepare(options, calls, outcome.clone())?;
         let (running, gone) = std::sync::mpsc::channel();
         let job: Job<'env> = Box::new(move |group| {
-            job(group);
+            let refusal = job(group);
             drop(running);
+            refusal
         });
         // SAFETY: only the lifetime changes. `scope` owns this value and lends it to no user's code, so
         // it is dropped within `'env`. That waits until the last job of each queue has used up all that

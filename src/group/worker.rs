@@ -1,17 +1,26 @@
 //! The thread that runs a group's started calls, in order, on a group of their own.
 
 use super::Group;
-use crate::{Result, blocking, monitor::Scope};
+use crate::{
+    Error, ErrorKind, Result, blocking,
+    monitor::{Membership, Scope},
+};
 use allhands_transports::host;
 use futures_channel::oneshot;
 use parking_lot::{Condvar, Mutex, MutexGuard};
-use std::{collections::VecDeque, sync::Arc};
+use std::{
+    collections::VecDeque,
+    sync::{Arc, Weak},
+};
 
-pub(super) type Job<'a> = Box<dyn FnOnce(&mut blocking::Group) + Send + 'a>;
+/// It gives back its error if one of its calls was refused for its arguments, and so was never made.
+pub(super) type Job<'a> = Box<dyn FnOnce(&mut blocking::Group) -> Option<Error> + Send + 'a>;
 
 /// The thread ends once this is dropped and the queue is empty.
 pub(super) struct Worker {
     pub queue: Arc<Queue>,
+    /// That of the group on which the jobs run.
+    membership: Weak<Membership>,
     stopped: Option<oneshot::Receiver<()>>,
 }
 
@@ -27,20 +36,35 @@ struct State {
     begun: u64,
     /// It is away while a thread runs a job.
     group: Option<Box<blocking::Group>>,
+    /// Whether a job is in progress, on the worker's thread or on one that helps.
+    is_running: bool,
     is_closed: bool,
+    /// The error of the last job, if that skipped a call. The next job's calls would then pair with the
+    /// wrong calls of other ranks, unless the program has dealt with the error.
+    refusal: Option<Error>,
+    /// The last job whose refusal the program saw before it started another.
+    seen_in_time: Option<u64>,
 }
 
 impl Worker {
     pub fn start(group: Group) -> Result<Self> {
-        let scope = group.scope().clone();
+        let (scope, membership) = (group.scope().clone(), Arc::downgrade(&group.membership));
         let group = Some(Box::new(blocking::Group(group)));
-        let state = Mutex::new(State { jobs: VecDeque::new(), begun: 0, group, is_closed: false });
+        let state = Mutex::new(State {
+            jobs: VecDeque::new(),
+            begun: 0,
+            group,
+            is_running: false,
+            is_closed: false,
+            refusal: None,
+            seen_in_time: None,
+        });
         let (queue, (done, stopped)) =
             (Arc::new(Queue { scope, state, changed: Condvar::new() }), oneshot::channel());
         let theirs = queue.clone();
         host::spawn_quiet("allhands-worker", move || {
             let mut state = theirs.state.lock();
-            while !(state.is_closed && state.jobs.is_empty()) {
+            while !state.is_closed || !state.jobs.is_empty() || state.is_running {
                 // The cores belong to the computation that these calls overlap with.
                 if !run_one(&mut state, false) {
                     theirs.changed.wait(&mut state);
@@ -50,16 +74,20 @@ impl Worker {
             drop(state);
             drop((group, done));
         })?;
-        Ok(Self { queue, stopped: Some(stopped) })
+        Ok(Self { queue, membership, stopped: Some(stopped) })
     }
 
-    /// Waits for the jobs and the thread to end.
+    /// Waits for the jobs and the thread to end, and compares the last calls with other ranks'.
     pub async fn stop(mut self) {
+        let membership = self.membership.upgrade();
         let (stopped, queue) = (self.stopped.take(), self.queue.clone());
         drop(self);
         let _attendance = super::started::Attendance::new(queue);
         if let Some(stopped) = stopped {
             let _ = stopped.await;
+        }
+        if let Some(membership) = membership {
+            membership.compare_last_calls().await;
         }
     }
 }
@@ -82,13 +110,22 @@ fn run_one(state: &mut MutexGuard<'_, State>, may_spin: bool) -> bool {
     let job = state.jobs.pop_front();
     let ran = job.is_some();
     if let Some(job) = job {
+        let is_seen = state.seen_in_time.is_some_and(|number| number + 1 == state.begun);
+        let unseen_refusal = state.refusal.take().filter(|_| !is_seen);
         state.begun += 1;
-        MutexGuard::unlocked(state, || {
+        state.is_running = true;
+        state.refusal = MutexGuard::unlocked(state, || {
+            if let Some(refusal) = unseen_refusal {
+                let reason = format!("started more calls behind one that was refused: {refusal}");
+                group.0.fail_with(ErrorKind::Mismatch, vec![group.rank()], reason, "call");
+            }
             let could_spin = group.0.engine.waiting.backoff.allow_spinning(false);
             group.0.engine.waiting.backoff.allow_spinning(could_spin && may_spin);
-            job(&mut group);
+            let refusal = job(&mut group);
             group.0.engine.waiting.backoff.allow_spinning(could_spin);
+            refusal
         });
+        state.is_running = false;
     }
     state.group = Some(group);
     ran
@@ -103,6 +140,14 @@ impl Queue {
         drop(state);
         self.changed.notify_one();
         number
+    }
+
+    /// Notes that the program has been given the error of job `number`.
+    pub fn note_error_seen(&self, number: u64) {
+        let mut state = self.state.lock();
+        if state.begun == number + 1 && state.jobs.is_empty() {
+            state.seen_in_time = Some(number);
+        }
     }
 
     /// Runs the jobs up to `number` on this thread, unless the worker is at them. A caller that would

@@ -31,14 +31,51 @@ pub(super) fn compare(gossip: &mut Gossip, group: &Group, theirs: Vec<(usize, Si
     if theirs.is_empty() {
         return;
     }
+    if let Some((rank, call)) = first_difference(group, theirs) {
+        claim(gossip, group, rank, call);
+    }
+}
+
+/// The earliest of `theirs` that differs from this rank's call of the same number.
+fn first_difference(group: &Group, theirs: Vec<(usize, Signature)>) -> Option<(usize, Signature)> {
     let mine = group.probe.calls();
     let differs = |(_, theirs): &(usize, Signature)| {
         mine.iter().any(|it| it.number() == theirs.number() && it != theirs)
     };
-    let found = theirs.into_iter().filter(differs).min_by_key(|(_, call)| call.number());
-    if let Some((rank, call)) = found {
-        claim(gossip, group, rank, call);
+    theirs.into_iter().filter(differs).min_by_key(|(_, call)| call.number())
+}
+
+/// For a rank that is closing: compares its last calls with those in the goodbyes that have come.
+pub(super) fn compare_with_departed(gossip: &mut Gossip, group: &mut Group) {
+    if group.uncompared.is_empty() || !group.is_working(gossip) {
+        return;
     }
+    let theirs = farewell_calls(gossip, group);
+    compare(gossip, group, theirs);
+    let present = group.uncompared.iter().copied().filter(|&rank| !group.has_lost(gossip, rank));
+    group.uncompared = present.collect();
+}
+
+/// What this rank knows so far of a disagreement, without waiting for the other sides.
+pub(super) fn known_mismatch(gossip: &Gossip, group: &Group) -> Option<Verdict> {
+    let mut sides = claimed(gossip, group);
+    let farewells = farewell_calls(gossip, group);
+    let differing = first_difference(group, farewells.clone());
+    let number = sides.iter().chain(&differing).map(|(_, call)| call.number()).min()?;
+    sides.extend(farewells);
+    sides.extend(group.probe.calls().into_iter().map(|call| (gossip.me, call)));
+    let claims = BTreeMap::from_iter(sides.into_iter().filter(|(_, call)| call.number() == number));
+    let parties = parties(&claims);
+    (parties.len() > 1).then(|| mismatch(&parties))
+}
+
+/// The sides that have been taken in a dispute.
+fn claimed(gossip: &Gossip, group: &Group) -> Vec<(usize, Signature)> {
+    let claims = gossip.notes(Subject::Claim, group.key).filter_map(|note| match note.body {
+        Body::Claim(call) => Some((note.about, call)),
+        _ => None,
+    });
+    claims.collect()
 }
 
 /// The last calls of the members that said goodbye.
@@ -49,19 +86,12 @@ pub(super) fn farewell_calls(gossip: &Gossip, group: &Group) -> Vec<(usize, Sign
 
 /// Adds this rank's side, and gives the verdict once enough sides are known.
 pub(super) fn settle(gossip: &mut Gossip, group: &mut Group) {
-    let claimed = |gossip: &Gossip| -> Vec<(usize, Signature)> {
-        let claims = gossip.notes(Subject::Claim, group.key).filter_map(|note| match note.body {
-            Body::Claim(call) => Some((note.about, call)),
-            _ => None,
-        });
-        claims.collect()
-    };
-    let number = claimed(gossip).iter().map(|(_, call)| call.number()).min();
+    let number = claimed(gossip, group).iter().map(|(_, call)| call.number()).min();
     let disputed = |call: &Signature| Some(call.number()) == number;
     if let Some(mine) = group.probe.calls().into_iter().find(disputed) {
         claim(gossip, group, gossip.me, mine);
     }
-    let sides = claimed(gossip).into_iter().chain(farewell_calls(gossip, group));
+    let sides = claimed(gossip, group).into_iter().chain(farewell_calls(gossip, group));
     let claims = BTreeMap::from_iter(sides.filter(|(_, call)| disputed(call)));
     let is_unknown = |&&rank: &&usize| !claims.contains_key(&rank) && !group.has_lost(gossip, rank);
     let unknown = group.members.iter().filter(is_unknown).count();

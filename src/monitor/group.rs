@@ -112,6 +112,8 @@ pub(super) struct Group {
     pub diverged: Option<usize>,
     /// When the first claim came.
     pub dispute: Option<Time>,
+    /// The members whose last calls this rank has yet to compare with its own before it closes.
+    pub uncompared: BTreeSet<usize>,
 }
 
 impl Group {
@@ -132,11 +134,27 @@ impl Group {
             lost: None,
             diverged: None,
             dispute: None,
+            uncompared: BTreeSet::new(),
         }
     }
 
     pub fn has(&self, rank: usize) -> bool {
         self.sorted.binary_search(&rank).is_ok()
+    }
+
+    /// The members with which the rank `me` must compare its last calls when it leaves.
+    ///
+    /// A call's heads show any disagreement so far to a rank that receives in it. That leaves only a last
+    /// call in which ranks merely sent, such as a broadcast with two roots. If any two members disagree,
+    /// then so do two that are next to each other, so each needs only the one before it and the one after.
+    pub fn witnesses(&self, me: usize) -> BTreeSet<usize> {
+        let ends_one_way = self.probe.calls().last().is_some_and(|call| call.is_one_way());
+        let Some(at) = self.sorted.binary_search(&me).ok().filter(|_| ends_one_way) else {
+            return BTreeSet::new();
+        };
+        let size = self.sorted.len();
+        let around = [at + size - 1, at + 1].map(|place| self.sorted[place % size]);
+        around.into_iter().filter(|&rank| rank != me).collect()
     }
 
     /// Whether its links may still matter: it has not failed, and has no successor.

@@ -144,6 +144,7 @@ impl Machine {
             Message::Routed(Routed { from, group, standing: Some(standing), .. }) => {
                 if let Some(group) = self.groups.get_mut(&group) {
                     self.detector.hear(gossip, group, from, standing);
+                    group.uncompared.remove(&from);
                     self.stir();
                 }
             }
@@ -182,6 +183,35 @@ impl Machine {
         self.attend(key);
     }
 
+    /// Asks the group's [witnesses](Group::witnesses) for their last calls. A difference opens a dispute.
+    pub fn compare_last_calls(&mut self, key: GroupKey) {
+        self.stir();
+        let (gossip, Some(group)) = (&mut self.gossip, self.groups.get_mut(&key)) else { return };
+        group.uncompared = group.witnesses(gossip.me);
+        for &to in &group.uncompared {
+            if !group.has_lost(gossip, to) {
+                gossip.route(Routed { from: gossip.me, to, group: key, standing: None });
+            }
+        }
+    }
+
+    /// Whether a witness has yet to answer, or to say goodbye.
+    pub fn is_comparing(&self, key: GroupKey) -> bool {
+        let group = self.groups.get(&key).filter(|group| group.is_working(&self.gossip));
+        group.is_some_and(|group| !group.uncompared.is_empty())
+    }
+
+    /// Whether the group has a dispute whose verdict is still to come.
+    pub fn is_in_dispute(&self, key: GroupKey) -> bool {
+        let group = self.groups.get(&key).filter(|group| group.is_working(&self.gossip));
+        group.is_some_and(|group| dispute::is_open(&self.gossip, group))
+    }
+
+    /// See [`dispute::known_mismatch`].
+    pub fn known_mismatch(&self, key: GroupKey) -> Option<Verdict> {
+        dispute::known_mismatch(&self.gossip, self.groups.get(&key)?)
+    }
+
     /// Leaves a group, and the job with its last one.
     pub fn leave(&mut self, key: GroupKey, panicked: bool) {
         let Some(group) = self.groups.remove(&key) else { return };
@@ -199,7 +229,9 @@ impl Machine {
                 Departure::Left(used.map(|(_, it)| it.clone()).take(TOMBSTONES.1).collect());
             return self.gossip.post(0, self.gossip.me, 1, Body::Gone(goodbye));
         }
-        group.askers.into_iter().for_each(|asker| self.tell(asker, key));
+        // No goodbye to the whole job tells the witnesses of this rank's last calls.
+        let witnesses = group.witnesses(self.gossip.me);
+        group.askers.union(&witnesses).for_each(|&member| self.tell(member, key));
         self.attend(key);
     }
 
@@ -274,6 +306,9 @@ impl Machine {
     pub fn poll(&mut self) -> Duration {
         let now = self.gossip.now;
         if now >= self.due {
+            for group in self.groups.values_mut() {
+                dispute::compare_with_departed(&mut self.gossip, group);
+            }
             let due = self.detector.poll(&mut self.gossip, &mut self.groups);
             self.due = due.min(self.gossip.poll()).min(now + self.tick());
             self.agreements.retain(|key, agreement| {

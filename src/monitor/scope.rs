@@ -34,6 +34,10 @@ use tokio::sync::{Notify, SetOnce};
 /// How many of the ranks that a call waits for are shown to the others.
 const AWAITED_SHOWN: usize = 32;
 
+/// How long a closing rank waits for other ranks' monitors to say what their last calls were. They
+/// answer within a round trip unless they are frozen, or have yet to make the group.
+const COMPARING: Duration = Duration::from_secs(1);
+
 /// Gives the tags of the messages from these ranks that nobody has asked for.
 type Unexpected = Box<dyn Fn(&[usize]) -> Vec<u32> + Send + Sync>;
 
@@ -58,6 +62,8 @@ pub(crate) struct Scope {
     poison: OnceLock<Error>,
     /// The members that have left this group and not the job, by their numbers there.
     left: Mutex<BTreeSet<usize>>,
+    /// Whether there are any, which every send asks without taking the lock.
+    anyone_left: AtomicBool,
     closed: SetOnce<()>,
     /// How many attempts to regroup have begun.
     attempts: AtomicU64,
@@ -145,6 +151,7 @@ impl Scope {
             verdict: OnceLock::new(),
             poison: OnceLock::new(),
             left: Mutex::default(),
+            anyone_left: AtomicBool::new(false),
             closed: SetOnce::new(),
             attempts: AtomicU64::new(0),
         })
@@ -248,9 +255,24 @@ impl Scope {
     }
 
     /// Whether `rank` has exited or left. If so, all that it wrote to shared memory is visible.
+    #[inline]
     pub fn has_departed(&self, rank: usize) -> bool {
         let in_job = self.members[rank];
-        self.monitor.departed[in_job].load(Acquire) || self.left.lock().contains(&in_job)
+        self.monitor.departed[in_job].load(Acquire)
+            || self.anyone_left.load(Acquire) && self.has_left(in_job)
+    }
+
+    #[cold]
+    fn has_left(&self, in_job: usize) -> bool {
+        self.left.lock().contains(&in_job)
+    }
+
+    /// Fails the group if a message to `rank` would be lost, because that rank has exited or left.
+    #[inline]
+    pub fn check_receiver(&self, rank: usize) {
+        if self.is_ours() && self.has_departed(rank) {
+            self.report(Evidence::Lost(rank));
+        }
     }
 
     /// A member that has ended with no goodbye.
@@ -339,12 +361,46 @@ impl Scope {
         }
     }
 
+    /// Fails the group if this rank's last call was one-way, and another rank has made it differently.
+    pub async fn compare_last_calls(&self) {
+        let (monitor, key) = (&self.monitor, self.key());
+        if !self.ends_one_way() {
+            return;
+        }
+        monitor.step(|state| state.machine.compare_last_calls(key));
+        tokio::select! {
+            biased;
+            () = monitor.until(|machine| (!machine.is_comparing(key)).then_some(())) => {}
+            () = monitor.endpoint.sleep(COMPARING) => {}
+        }
+        monitor.until(|machine| (!machine.is_in_dispute(key)).then_some(())).await;
+    }
+
+    fn ends_one_way(&self) -> bool {
+        self.calls().last().is_some_and(|call| call.is_one_way())
+    }
+
+    /// Logs a disagreement about the last calls that no call has reported. It waits for no news.
+    pub fn log_unreported_mismatch(&self) {
+        if self.poison.get().is_some() || !self.ends_one_way() {
+            return;
+        }
+        let known = self.monitor.state.lock().machine.known_mismatch(self.key());
+        if let Some(verdict) = known {
+            let (title, error) = (self.title("the last calls", None), self.error(&verdict));
+            tracing::warn!(rank = self.monitor.rank, "{title} gave wrong results: {error}");
+        }
+    }
+
     /// The verdict as an error, if there is one.
     pub fn failure(&self) -> Option<Error> {
         if let Some(poison) = self.poison.get() {
             return Some(poison.clone());
         }
-        let Verdict { kind, culprits, reason, .. } = self.verdict.get()?;
+        Some(self.error(self.verdict.get()?))
+    }
+
+    fn error(&self, Verdict { kind, culprits, reason, .. }: &Verdict) -> Error {
         let name = |&in_job: &usize| {
             let here = match self.rank_of(in_job) {
                 Some(rank) if rank == in_job => String::new(),
@@ -354,7 +410,7 @@ impl Scope {
             format!("rank {in_job} ({}{here})", self.monitor.roster.members[in_job].process())
         };
         let error = Error::new(*kind, format!("{} {reason}", listed(culprits.iter().map(name))));
-        Some(error.blaming(culprits.iter().filter_map(|&rank| self.rank_of(rank)).collect()))
+        error.blaming(culprits.iter().filter_map(|&rank| self.rank_of(rank)).collect())
     }
 
     /// The failure's text, and its culprits as the job numbers them.

@@ -93,7 +93,7 @@ impl Steps<'_> {
         if asks {
             self.engine.ask_readiness(ticket.is_none())?;
         }
-        let Engine { lanes, active, signature, head, scratch, .. } = &mut *self.engine;
+        let Engine { lanes, active, signature, head, scratch, waiting, .. } = &mut *self.engine;
         let mut memory = Memory {
             input: &self.input,
             output: &mut self.output,

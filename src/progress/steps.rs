@@ -104,9 +104,11 @@ impl<'a> Steps<'a> {
     /// Sends a range of the input, at once if it is short and otherwise through the queue.
     #[inline(always)]
     pub fn send_eagerly(&mut self, to: usize, range: Range<usize>) {
-        let Engine { lanes, phase, head, .. } = &mut *self.engine;
+        let Engine { lanes, phase, head, waiting, .. } = &mut *self.engine;
         let body = source(&self.input, &self.output, range.clone());
-        if !lanes[to].as_mut().is_some_and(|lane| lane.send_line(*phase, head, body)) {
+        // It is the queue that fails a send to a rank that has gone.
+        let lane = lanes[to].as_mut().filter(|_| !waiting.scope.has_departed(to));
+        if !lane.is_some_and(|lane| lane.send_line(*phase, head, body)) {
             self.send(to, Buffer::Input, range);
         }
     }

@@ -15,6 +15,7 @@ macro_rules! operations {
         impl Operation {
             /// In the order of their codes on the wire.
             const NAMES: &[&str] = &[$($name),*];
+            const ALL: &[Self] = &[$(Self::$variant),*];
         }
     };
 }
@@ -166,6 +167,12 @@ impl Signature {
     #[inline]
     pub fn number(self) -> u64 {
         self.0[0]
+    }
+
+    /// Whether a rank may finish the call without having heard from every other.
+    pub fn is_one_way(self) -> bool {
+        let operation = Operation::ALL.get(self.get(OPERATION) as usize);
+        operation.is_some_and(|operation| !operation.synchronises())
     }
 
     /// As in "allreduce #812".

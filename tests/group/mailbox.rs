@@ -9,7 +9,15 @@ use allhands::{
     testing::{Rank, Ranks},
 };
 use rustix::process::{Resource, Rlimit, setrlimit};
-use std::{future::poll_fn, pin::pin, sync::Arc, task::Poll, thread, time::Duration};
+use std::{
+    future::poll_fn,
+    ops::{Deref, DerefMut},
+    pin::pin,
+    sync::{Arc, mpsc},
+    task::Poll,
+    thread,
+    time::Duration,
+};
 
 /// Runs `body` as threads, on TCP and on shared memory.
 fn on_both(size: usize, body: fn(&mut Group, &Mailbox, &Rank)) {
@@ -362,5 +370,85 @@ fn a_message_that_is_cut_short_does_not_hide_those_of_other_ranks() {
                 mailbox.send(&[1u8], 0, 0).unwrap();
             }
         }
+    });
+}
+
+#[test]
+fn a_receive_that_is_done_and_then_dropped_leaves_its_message_as_it_was_sent() {
+    on_both(2, |group, mailbox, rank| {
+        if rank.rank() == 0 {
+            [1, 2].into_iter().for_each(|value| mailbox.send(&[value], 1, 0).unwrap());
+        } else {
+            // The buffer is the handle's until a wait gives it back, so nobody has seen the message.
+            let started = mailbox.start_recv_into(vec![0], 0, 0).unwrap();
+            eventually("the first message", || started.is_done());
+            drop(started);
+            assert_eq!([(); 2].map(|()| group.recv::<i32>(0, 0).unwrap()), [[1], [2]]);
+        }
+    });
+}
+
+/// A buffer whose every method uses the mailbox, and which reports the thread that drops it.
+struct Meddler {
+    bytes: Vec<u8>,
+    mailbox: Mailbox,
+    dropped_on: mpsc::Sender<Option<String>>,
+}
+
+impl Meddler {
+    fn meddle(&self) {
+        let _ = self.mailbox.try_probe(None, 99);
+    }
+}
+
+impl Deref for Meddler {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        self.meddle();
+        &self.bytes
+    }
+}
+
+impl DerefMut for Meddler {
+    fn deref_mut(&mut self) -> &mut [u8] {
+        self.meddle();
+        &mut self.bytes
+    }
+}
+
+impl Drop for Meddler {
+    fn drop(&mut self) {
+        self.meddle();
+        let _ = self.dropped_on.send(thread::current().name().map(str::to_owned));
+    }
+}
+
+#[test]
+fn a_buffers_own_code_runs_neither_under_the_lock_nor_on_the_heartbeat_thread() {
+    on_both(2, |_, mailbox, rank| {
+        // The receiver cannot take this unasked, so its send outlives the handle.
+        const LONG: usize = 80 << 20;
+        let (dropped_on, drops) = mpsc::channel();
+        let buffer = |length| Meddler {
+            bytes: vec![7; length],
+            mailbox: mailbox.clone(),
+            dropped_on: dropped_on.clone(),
+        };
+        let me = rank.rank();
+        drop(mailbox.start_send(buffer(1), me, 1).unwrap());
+        failure(mailbox.start_send(buffer(LONG), me, 1));
+        drop(mailbox.start_recv_into(buffer(1), me, 2).unwrap());
+        if me == 0 {
+            drop(mailbox.start_send(buffer(LONG), 1, 0).unwrap());
+            cue(rank, "abandoned");
+        } else {
+            await_cue(rank, "abandoned");
+            drop(mailbox.start_recv_into(buffer(LONG), 0, 0).unwrap().wait().unwrap());
+        }
+        for thread in drops.iter().take(4) {
+            assert_ne!(thread.as_deref(), Some("allhands-runtime"));
+        }
+        meet(rank, "dropped");
     });
 }

@@ -3,9 +3,9 @@
 use crate::harness::{
     FOUR, MOMENT, Member, assert_says, assert_verdict, drive, failure, on_each, processes,
 };
-use crate::support::{await_cue, cue, kill_self, meet};
-use allhands::{ErrorKind, Op};
-use std::{thread, time::Duration};
+use crate::support::{await_cue, cue, eventually, kill_self, meet};
+use allhands::{ErrorKind, Op, testing::Ranks};
+use std::{sync::mpsc, thread, time::Duration};
 
 #[test]
 fn started_calls_run_in_order_beside_ordinary_ones() {
@@ -151,5 +151,60 @@ fn a_panic_in_a_started_call_fails_the_group_everywhere() {
         });
         assert_verdict(started.and_then(|it| it.wait()), ErrorKind::Cancelled, &[1]);
         assert_verdict(group.barrier(), ErrorKind::Cancelled, &[1]);
+    });
+}
+
+#[test]
+fn closing_waits_for_a_started_call_that_a_waiting_thread_has_taken_over() {
+    Ranks::new(1).threads(|rank| {
+        let mut parent = rank.connect_blocking().unwrap();
+        // The worker may get to the call first, and then there is another attempt.
+        eventually("a waiting thread to run the call", || {
+            let mut group = parent.duplicate().unwrap();
+            let (give_group, given_group) = mpsc::channel();
+            let (tell, told) = mpsc::channel();
+            let waiter = thread::spawn(move || {
+                let started = group.start(move |_| {
+                    tell.send(thread::current().id()).unwrap();
+                    thread::sleep(MOMENT / 4);
+                    tell.send(thread::current().id()).unwrap();
+                    Ok(())
+                });
+                give_group.send(group).unwrap();
+                started.unwrap().wait().unwrap();
+            });
+            let runner = told.recv().unwrap();
+            given_group.recv().unwrap().close().unwrap();
+            assert!(told.try_recv().is_ok(), "`close` returned during the call");
+            let was_taken_over = runner == waiter.thread().id();
+            waiter.join().unwrap();
+            was_taken_over
+        });
+    });
+}
+
+#[test]
+fn calls_that_are_started_behind_a_refused_one_do_not_pair_with_the_wrong_ones() {
+    Ranks::new(2).threads(|rank| {
+        let mut group = rank.connect_blocking().unwrap();
+        let sum = |value: i32, room: usize| {
+            move |group: &mut allhands::blocking::Group| {
+                let mut sum = vec![0; room];
+                group.allreduce_into(&[value], &mut sum, Op::Sum).map(|()| sum[0])
+            }
+        };
+        // A refusal that the program sees in time spoils nothing.
+        if rank.rank() == 1 {
+            assert_verdict(group.start(sum(1, 2)).unwrap().wait(), ErrorKind::Argument, &[]);
+        }
+        assert_eq!(group.start(sum(1, 1)).unwrap().wait().unwrap(), 2);
+        meet(&rank, "summed");
+
+        let first = group.start(sum(1, 1 + rank.rank()));
+        let second = group.start(sum(100, 1));
+        let kind = [ErrorKind::Mismatch, ErrorKind::Argument][rank.rank()];
+        assert_eq!(failure(first.and_then(|call| call.wait())).kind(), kind);
+        let error = assert_verdict(second.and_then(|call| call.wait()), ErrorKind::Mismatch, &[1]);
+        assert_says(&error, &["refused", "the length of the output is 2"]);
     });
 }

@@ -4,13 +4,18 @@
 //! lock, and whoever holds that moves the bytes. A caller that waits does so itself for as long as it
 //! spins. Only the background task sleeps on links: it moves what the queues own, takes in unexpected
 //! messages, and wakes the callers that have lent their buffers. No pointer to one of those is kept.
+//!
+//! No code of the user's runs under the lock or on the background thread: see [`held`] for a buffer's
+//! `Deref`, and [`Queues::with`] for its `Drop`.
 
 mod buffers;
+mod held;
 mod pump;
 mod request;
 mod state;
 
 pub(crate) use buffers::{Header, OwnedSink, Sink, Source, Target};
+pub(crate) use held::{Incoming, Outgoing};
 pub use pump::fuzz;
 pub(crate) use request::{Caller, Found, Posted};
 pub(crate) use state::Pattern;
@@ -67,13 +72,22 @@ impl Queues {
             state.kicks = true;
         }
         let output = work(&mut state);
-        if state.kicks || !state.woken.is_empty() || !state.faults.is_empty() {
+        if state.kicks
+            || !state.woken.is_empty()
+            || !state.faults.is_empty()
+            || !state.spent.is_empty()
+        {
             let (woken, faults) =
                 (std::mem::take(&mut state.woken), std::mem::take(&mut state.faults));
             state.ended.drain(..).for_each(|wait| self.scope.activities.set_message(wait, None));
             let kicks = std::mem::take(&mut state.kicks);
             state.is_parked &= !kicks;
+            let spent = std::mem::take(&mut state.spent);
             drop(state);
+            if !spent.is_empty() {
+                // This thread may send the heartbeats, or hold a lock that a buffer's drop needs.
+                self.scope.monitor.endpoint.runtime().spawn_blocking(move || drop(spent));
+            }
             faults.into_iter().for_each(|fault| fault.report(&self.scope));
             woken.into_iter().for_each(std::task::Waker::wake);
             if kicks {
@@ -119,12 +133,15 @@ impl Queues {
         came
     }
 
-    /// Fails whatever is still asked of it, and lets go of its links.
+    /// Fails whatever is still asked of it, and lets go of its links and of the abandoned sends.
     pub fn close(&self) {
-        self.with(|state| {
+        let abandoned = self.with(|state| {
+            state.is_closed = true;
             state.woken.extend(std::mem::take(&mut state.sleepers).into_values());
             state.peers.iter_mut().flatten().for_each(|peer| peer.link = Link::Pending);
+            Vec::from_iter(state.sends.extract_if(.., |_, send| send.is_abandoned))
         });
+        drop(abandoned);
     }
 
     /// Starts to take messages. `mates` are the ranks that share memory with this one. The future

@@ -67,7 +67,7 @@ impl State {
                     (send.is_done, total) = (true, total + moved.max(1));
                     peer.sends.pop_front();
                     if send.is_abandoned {
-                        self.sends.remove(&id);
+                        self.spent.extend(self.sends.remove(&id).and_then(|send| send.source));
                     }
                     self.wake(id);
                 }

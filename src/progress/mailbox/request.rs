@@ -135,10 +135,11 @@ impl Queues {
                 }
                 return Ok(id);
             }
-            let id = state
-                .keep(header, source.bytes())
-                .then(|| state.new_id())
-                .ok_or_else(|| no_room("start_send"))?;
+            if !state.keep(header, source.bytes()) {
+                // The buffer is dropped once the lock is free.
+                return Err(source);
+            }
+            let id = state.new_id();
             let send = super::state::Send {
                 header,
                 sent: 0,
@@ -147,8 +148,9 @@ impl Queues {
                 is_abandoned: false,
             };
             state.sends.insert(id, send);
-            Ok::<_, Error>(id)
-        })?;
+            Ok(id)
+        });
+        let id = id.map_err(|_buffer| no_room("start_send"))?;
         Ok(Posted {
             queues: self.clone(),
             parts: Parts { send: Some((id, to, header.tag)), ..Parts::default() },
@@ -543,15 +545,21 @@ impl Drop for Request<'_> {
             return;
         }
         self.shown.into_iter().for_each(|(id, _)| queues.scope.activities.set_message(id, None));
-        queues.with(|state| {
+        let buffers = queues.with(|state| {
             self.rise(state);
             self.leave(state);
-            if let Some((id, to, _)) = self.parts.send.filter(|_| !self.is_borrowed) {
-                state.abandon_send(id, to, self.lent.send.map(|it| it.1));
+            if self.is_borrowed {
+                return (None, None);
             }
-            if let Some((id, _)) = self.parts.receive.filter(|_| !self.is_borrowed) {
-                state.cancel_receive(id, self.lent.receive.take().map(|it| it.1));
-            }
+            let Parts { send, receive, .. } = self.parts;
+            let lent_bytes = self.lent.send.map(|(_, bytes)| bytes);
+            let lent_sink = self.lent.receive.take().map(|(_, sink)| sink);
+            (
+                send.and_then(|(id, to, _)| state.abandon_send(id, to, lent_bytes)),
+                receive.and_then(|(id, _)| state.cancel_receive(id, lent_sink)),
+            )
         });
+        // A buffer's drop is the user's code, and so runs only now that the lock is free.
+        drop(buffers);
     }
 }

@@ -127,6 +127,10 @@ pub(super) struct State {
     /// To be woken, and to be reported, once the lock is free.
     pub woken: Vec<Waker>,
     pub faults: Vec<Fault>,
+    /// The buffers of abandoned sends that have ended, to be dropped once the lock is free.
+    pub spent: Vec<Box<dyn Source>>,
+    /// The group has been dropped, so nothing moves any more.
+    pub is_closed: bool,
     /// A caller has been at work since the background task last rested.
     pub is_attended: bool,
     /// The background task sleeps until a link is ready.
@@ -281,7 +285,7 @@ impl State {
 
     fn pair(&mut self, id: u64, found: (usize, u64)) {
         self.message(found).receive = Some(id);
-        let Some(receive) = self.receives.get_mut(&id) else { return };
+        let receive = self.receives.get_mut(&id).expect("a receive stays while it is posted");
         receive.matched = Some(found);
         receive.is_attended = receive.sink.is_none();
         if let Some(mut sink) = receive.sink.take() {
@@ -332,28 +336,32 @@ impl State {
         sink
     }
 
-    /// Withdraws a receive. A message that it had matched is there for the next.
-    pub fn cancel_receive(&mut self, id: u64, lent: Option<&mut dyn Sink>) {
-        let Some(Receive { pattern, matched, mut sink, .. }) = self.receives.remove(&id) else {
-            return;
-        };
+    /// Withdraws a receive, and gives back its buffer. A message that it had matched is there for the
+    /// next. The bytes come back out of the buffer, so its user must have had no chance to change them.
+    pub fn cancel_receive(
+        &mut self,
+        id: u64,
+        lent: Option<&mut dyn Sink>,
+    ) -> Option<Box<dyn OwnedSink>> {
+        let Receive { pattern, matched, mut sink, .. } = self.receives.remove(&id)?;
         self.posted.remove(&(pattern, id));
-        let Some(found @ (rank, number)) = matched else { return };
+        let Some(found @ (rank, number)) = matched else { return sink };
         let message = self.message(found);
         if let Some(placed) = message.placed.take().filter(|&placed| placed > 0) {
             if let Err(refusal) = message.make_spill() {
-                return self.refuse(found, refusal);
+                self.refuse(found, refusal);
+                return sink;
             }
             let bytes = sink.as_mut().map(|sink| sink.bytes()).or(lent.map(Sink::bytes));
-            bytes
-                .into_iter()
-                .for_each(|bytes| message.spill[..placed].copy_from_slice(&bytes[..placed]));
+            let bytes = bytes.expect("a receive that has taken bytes has a buffer");
+            message.spill[..placed].copy_from_slice(&bytes[..placed]);
         }
         message.receive = None;
         if let Some(message) = self.peer(rank).messages.remove(&number) {
             self.file(rank, number, message);
         }
         self.kicks = true;
+        sink
     }
 
     pub fn post_send(&mut self, to: usize, header: Header, source: Option<Box<dyn Source>>) -> u64 {
@@ -365,10 +373,19 @@ impl State {
         id
     }
 
-    /// Lets go of a send. One that has begun goes on, from a copy if its bytes were only `lent`.
-    pub fn abandon_send(&mut self, id: u64, to: usize, lent: Option<&[u8]>) {
-        let Some(send) = self.sends.get_mut(&id) else { return };
-        let copy = lent.filter(|_| !send.is_done && send.sent > 0).map(|lent| {
+    /// Lets go of a send, and gives back its buffer unless that is still needed. One that has begun
+    /// goes on, from a copy if its bytes were only `lent`.
+    pub fn abandon_send(
+        &mut self,
+        id: u64,
+        to: usize,
+        lent: Option<&[u8]>,
+    ) -> Option<Box<dyn Source>> {
+        let send = self.sends.get_mut(&id)?;
+        if send.is_done || self.is_closed {
+            return self.sends.remove(&id)?.source;
+        }
+        let copy = lent.filter(|_| send.sent > 0).map(|lent| {
             zeroed(lent.len()).map(|mut copy: Vec<u8>| {
                 copy.copy_from_slice(lent);
                 Box::new(copy) as Box<dyn Source>
@@ -381,7 +398,6 @@ impl State {
                 "has no memory for the rest of a message".into(),
             )),
             Some(copy) => (send.source, send.is_abandoned, self.kicks) = (copy, true, true),
-            None if send.is_done => drop(self.sends.remove(&id)),
             None if send.source.is_some() => send.is_abandoned = true,
             None => {
                 self.sends.remove(&id);
@@ -389,6 +405,7 @@ impl State {
                 (self.balance, self.kicks) = (self.balance - 1, true);
             }
         }
+        None
     }
 
     /// Takes a message from this rank to itself, if there is room or a receive for it.

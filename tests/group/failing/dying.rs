@@ -293,3 +293,38 @@ fn another_thread_can_abort_a_blocked_call() {
         });
     }
 }
+
+#[test]
+fn the_first_send_to_a_rank_that_is_known_to_be_dead_fails() {
+    type Send = fn(&mut allhands::blocking::Group) -> allhands::Result<()>;
+    let sends: [Send; 6] = [
+        |group| group.send(&[1_u8], 1, 0),
+        |group| group.send(&[1_u8; 1000], 1, 0),
+        |group| group.mailbox().send(&[1_u8], 1, 0),
+        |group| group.mailbox().start_send(vec![1_u8], 1, 0)?.wait().map(drop),
+        |group| group.broadcast(&mut [1_u8], 0),
+        |group| group.reduce(&mut [1_u8], Op::Sum, 1),
+    ];
+    // Each send has a group of its own. Its receiver is a rank of its own too, since a failure
+    // poisons every group that holds the rank at fault.
+    processes(1 + sends.len(), &[1, 2, 3, 4, 5, 6], |rank| {
+        let mut whole = rank.connect_blocking().unwrap();
+        let receivers = (1..rank.size()).filter(|&other| [0, other].contains(&rank.rank()));
+        let mut pairs = Vec::from_iter(receivers.map(|other| whole.subgroup(&[0, other]).unwrap()));
+        for pair in &mut pairs {
+            let peer = 1 - pair.rank();
+            pair.send_recv(&[0_u8], peer, peer, 0).unwrap();
+            pair.broadcast(&mut [0_u8], 0).unwrap();
+            pair.reduce(&mut [0_u8], Op::Sum, 1).unwrap();
+        }
+        meet(&rank, "linked");
+        if rank.rank() > 0 {
+            kill_self();
+        }
+        // An exit alone fails nothing, so there is no event to wait for.
+        thread::sleep(Duration::from_secs(2));
+        for (send, pair) in sends.iter().zip(&mut pairs) {
+            assert_eq!(failure(send(pair)).kind(), ErrorKind::Exited);
+        }
+    });
+}

@@ -3,13 +3,15 @@
 use crate::harness::{
     FOUR, Member, Placement, assert_says, assert_verdict, drive, failure, processes,
 };
-use crate::support::meet;
+use crate::support::{await_cue, cue, meet};
 use allhands::{
     ErrorKind::Mismatch,
-    Op, Result,
+    Op, Result, blocking,
     internal::{Algorithm, Tuning},
     testing::{Rank, Ranks},
 };
+use std::{fmt::Debug, sync::mpsc};
+use tracing::{Event, Level, Metadata, Subscriber, field::Field, span};
 
 const ODD: usize = 2;
 
@@ -204,5 +206,104 @@ fn ranks_may_label_differently_once_the_check_is_turned_off() {
         let mut group = Member::built(rank.builder().check_labels(false), &rank);
         let label = format!("rank {}", rank.rank());
         assert_eq!(call!(group.label_owned(label).allreduce_one(1_u64, Op::Sum)).unwrap(), 3);
+    });
+}
+
+/// Last calls in which each of two ranks only sends, and so sees nothing of the other's.
+const ONLY_SENDING: [fn(&mut blocking::Group) -> Result<()>; 3] = [
+    |group| group.broadcast(&mut [1_u8], group.rank()),
+    |group| group.reduce(&mut [1_u8], Op::Sum, 1 - group.rank()),
+    |group| group.start(|group| group.broadcast(&mut [1_u8], group.rank()))?.wait(),
+];
+
+/// Makes one of those calls, on the whole job or on a group that is made from it.
+fn disagree(rank: &Rank, case: usize) -> (blocking::Group, Option<blocking::Group>) {
+    let mut job = rank.connect_blocking().unwrap();
+    let mut part = (case >= ONLY_SENDING.len()).then(|| job.duplicate().unwrap());
+    let group = part.as_mut().unwrap_or(&mut job);
+    // These make the links, so that the last call waits for nothing.
+    group.start(|group| group.barrier()).unwrap().wait().unwrap();
+    group.barrier().unwrap();
+    meet(rank, "linked");
+    // A call that happens to wait finds the mismatch by itself, and `close` then repeats it.
+    let _ = ONLY_SENDING[case % ONLY_SENDING.len()](group);
+    meet(rank, "called");
+    match part {
+        Some(part) => (part, Some(job)),
+        None => (job, None),
+    }
+}
+
+#[test]
+fn a_disagreement_on_the_last_root_fails_the_later_close() {
+    for case in 0..2 * ONLY_SENDING.len() {
+        processes(2, &[], |rank| {
+            let (group, _job) = disagree(&rank, case);
+            if rank.rank() == 0 {
+                drop(group);
+                cue(&rank, "left");
+                return await_cue(&rank, "closed");
+            }
+            await_cue(&rank, "left");
+            let closed = group.close();
+            cue(&rank, "closed");
+            assert_says(&assert_verdict(closed, Mismatch, &[0, 1]), &["root 0", "root 1"]);
+        });
+    }
+}
+
+#[test]
+fn a_disagreement_on_the_last_root_fails_a_close_when_both_close_at_once() {
+    for case in 0..2 * ONLY_SENDING.len() {
+        let kinds = Ranks::new(2).threads(move |rank| {
+            let (group, _job) = disagree(&rank, case);
+            group.close().err().map(|error| error.kind())
+        });
+        assert!(kinds.contains(&Some(Mismatch)), "{kinds:?}");
+    }
+}
+
+/// Passes on the text of each warning.
+struct Warnings(mpsc::Sender<String>);
+
+impl Subscriber for Warnings {
+    fn enabled(&self, metadata: &Metadata<'_>) -> bool {
+        *metadata.level() == Level::WARN
+    }
+
+    fn event(&self, event: &Event<'_>) {
+        let mut text = String::new();
+        event.record(&mut |_: &Field, value: &dyn Debug| text += &format!("{value:?} "));
+        self.0.send(text).unwrap();
+    }
+
+    fn new_span(&self, _: &span::Attributes<'_>) -> span::Id {
+        span::Id::from_u64(1)
+    }
+
+    fn record(&self, _: &span::Id, _: &span::Record<'_>) {}
+    fn record_follows_from(&self, _: &span::Id, _: &span::Id) {}
+    fn enter(&self, _: &span::Id) {}
+    fn exit(&self, _: &span::Id) {}
+}
+
+#[test]
+fn a_disagreement_on_the_last_root_is_logged_by_the_later_drop() {
+    processes(2, &[], |rank| {
+        let (sender, warnings) = mpsc::channel();
+        tracing::subscriber::set_global_default(Warnings(sender)).unwrap();
+        let mut group = rank.connect_blocking().unwrap();
+        let mut witness = group.duplicate().unwrap();
+        let called = ONLY_SENDING[0](&mut group);
+        meet(&rank, "called");
+        if rank.rank() == 0 {
+            return;
+        }
+        // This fails once the goodbye has come.
+        failure(witness.recv::<u8>(0, 0));
+        drop(group);
+        let report = called.err().map(|error| error.to_string()).or(warnings.try_recv().ok());
+        let report = report.expect("neither the call nor the drop has reported it");
+        assert!(report.contains("root 0") && report.contains("root 1"), "{report}");
     });
 }
