@@ -116,8 +116,9 @@ fn run_one(state: &mut MutexGuard<'_, State>, may_spin: bool) -> bool {
         state.is_running = true;
         state.refusal = MutexGuard::unlocked(state, || {
             if let Some(refusal) = unseen_refusal {
-                let reason = format!("started more calls behind one that was refused: {refusal}");
-                group.0.fail_with(ErrorKind::Mismatch, vec![group.rank()], reason, "call");
+                let reason =
+                    format!("aborted: started more calls behind one that was refused: {refusal}");
+                group.0.fail_with(ErrorKind::Aborted, vec![group.rank()], reason, "call");
             }
             let could_spin = group.0.engine.waiting.backoff.allow_spinning(false);
             group.0.engine.waiting.backoff.allow_spinning(could_spin && may_spin);

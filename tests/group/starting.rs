@@ -202,9 +202,9 @@ fn calls_that_are_started_behind_a_refused_one_do_not_pair_with_the_wrong_ones()
 
         let first = group.start(sum(1, 1 + rank.rank()));
         let second = group.start(sum(100, 1));
-        let kind = [ErrorKind::Mismatch, ErrorKind::Argument][rank.rank()];
+        let kind = [ErrorKind::Aborted, ErrorKind::Argument][rank.rank()];
         assert_eq!(failure(first.and_then(|call| call.wait())).kind(), kind);
-        let error = assert_verdict(second.and_then(|call| call.wait()), ErrorKind::Mismatch, &[1]);
+        let error = assert_verdict(second.and_then(|call| call.wait()), ErrorKind::Aborted, &[1]);
         assert_says(&error, &["refused", "the length of the output is 2"]);
     });
 }
