@@ -5,7 +5,7 @@ use crate::{
     Error, ErrorKind, Result,
     monitor::Evidence,
     progress::{Fault, Flow, Steps},
-    types::signature::{Operation, Signature},
+    types::signature::{CallName, Operation, Signature},
 };
 use futures_util::future::BoxFuture;
 use std::time::Duration;
@@ -51,7 +51,7 @@ impl Group {
         engine.waiting.since = None;
         let scope = &engine.waiting.scope;
         if scope.has_failed() || !scope.activities.is_idle() || !scope.is_ours() {
-            return Err(self.refuse(operation));
+            return Err(self.refuse(operation, options.name));
         }
         scope.activities.count(bytes);
         if operation.is_message() {
@@ -61,6 +61,9 @@ impl Group {
                 engine.waiting.label.as_ref().filter(|_| self.context.settings.check_labels)
             {
                 signature = signature.label(label.as_str());
+            }
+            if let Some(name) = options.name {
+                signature = signature.named(name);
             }
             signature.0[0] = self.number;
             self.number += 1;
@@ -75,10 +78,13 @@ impl Group {
     }
 
     #[cold]
-    pub(super) fn refuse(&mut self, operation: Operation) -> Error {
+    pub(super) fn refuse(&mut self, operation: Operation, name: Option<CallName>) -> Error {
         // Without a verdict, the last call's future was leaked.
         self.cancel();
         let mut signature = Signature::new(operation);
+        if let Some(name) = name {
+            signature = signature.named(name);
+        }
         signature.0[0] = if operation.is_message() { 0 } else { self.number };
         self.poisoned(&signature.title())
     }

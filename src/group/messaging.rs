@@ -161,7 +161,7 @@ impl Group {
         }
         let label = engine.waiting.label.clone();
         let caller =
-            call.group.caller(operation.name(), Options { limit, label, compression: None });
+            call.group.caller(operation.name(), Options { limit, label, ..Options::default() });
         let pattern = wanted.as_ref().map(|it| Pattern { from: it.from, tag: Some(tag) });
         let mut target = Target::new(wanted.and_then(|it| it.buffer), true);
         let receive = pattern.map(|pattern| (pattern, &mut target as &mut dyn Sink));

@@ -31,7 +31,7 @@ pub(crate) use starting::Loans;
 use crate::{
     ErrorKind, Result,
     bootstrap::JoinQueue,
-    monitor::{Evidence, Limit, Membership, Scope},
+    monitor::{Evidence, Limit, Membership, Policy, Scope},
     progress::{Engine, Scratch, Topology, mailbox::Queues},
     runtime::{Id, roster::Roster},
     status::Notice,
@@ -232,6 +232,22 @@ impl Group {
         format!("{} {}", self.topology.transport(), self.engine.signature.scheme())
     }
 
+    /// Makes this job's groups fail apart from each other, as PyTorch expects: a timeout or an abort
+    /// then fails only the groups that wait for the rank at fault. An exit still fails all.
+    ///
+    /// If it `tolerates_silence`, a silent rank is only logged, and calls wait until their timeouts.
+    #[doc(hidden)]
+    pub fn confine_failures(&self, tolerates_silence: bool) {
+        self.scope().set_policy(Policy { confines_verdicts: true, tolerates_silence });
+    }
+
+    /// Lets a receive get at its message however much the sender has sent before it, as under Gloo.
+    /// What is in the way is then held in memory, beyond the usual limit.
+    #[doc(hidden)]
+    pub fn receive_in_any_order(&self) {
+        self.queues.let_limit_give_way();
+    }
+
     /// The addresses at which `rank` listens, each as `host:port`.
     #[doc(hidden)]
     pub fn addresses(&self, rank: usize) -> &[String] {
@@ -277,6 +293,13 @@ impl fmt::Debug for Group {
 pub struct AbortHandle(Arc<Mutex<Weak<Scope>>>);
 
 impl AbortHandle {
+    /// The group's failure, if it has failed and is not gone.
+    #[doc(hidden)]
+    pub fn failure(&self) -> Option<crate::Error> {
+        let scope = self.0.lock().upgrade();
+        scope?.failure()
+    }
+
     /// See [`Group::abort`]. It does nothing once the group has failed or is gone. The reason is cut
     /// at 1,000 characters.
     pub fn abort(&self, reason: &str) {

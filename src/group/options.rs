@@ -4,7 +4,7 @@ use super::Group;
 use crate::{
     Compression,
     monitor::Limit,
-    types::{Label, Scalar},
+    types::{Label, Scalar, signature::CallName},
 };
 use std::{sync::Arc, time::Duration};
 
@@ -13,6 +13,7 @@ pub(crate) struct Options {
     pub limit: Option<Limit>,
     pub compression: Option<Compression>,
     pub label: Option<Label>,
+    pub name: Option<CallName>,
 }
 
 impl Group {
@@ -59,6 +60,14 @@ impl Group {
             None if scalar == Scalar::F64 => Compression::None,
             None => self.context.settings.compression,
         }
+    }
+
+    /// Gives the next collective call the name that a binding's user knows it by.
+    #[doc(hidden)]
+    #[inline]
+    pub fn call_as(&mut self, name: Option<CallName>) -> &mut Self {
+        self.next.name = name;
+        self
     }
 
     /// Every public call does this before it returns its future, so that one with a bad argument, or

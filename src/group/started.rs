@@ -95,6 +95,14 @@ impl<T> Started<T> {
         }
     }
 
+    /// Gives the later waits for a message this timeout, in place of the group's, and returns the
+    /// one that they had. It does nothing for a collective call.
+    #[doc(hidden)]
+    pub fn replace_timeout(&mut self, limit: Duration) -> Option<Duration> {
+        let Work::Message { caller, .. } = &mut self.0 else { return None };
+        caller.limit.replace(crate::monitor::Limit::within(limit)).map(|limit| limit.time())
+    }
+
     /// Blocks until it has ended, and gives its outcome.
     pub fn wait(mut self) -> Result<T> {
         match &mut self.0 {

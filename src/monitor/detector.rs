@@ -68,6 +68,8 @@ pub(super) struct Detector {
     inquiries: BTreeMap<Question, Inquiry>,
     /// When a lost or diverged rank may next be asked.
     next_doubt: Time,
+    /// The neighbours whose present silence has been logged, if the policy tolerates it.
+    silent: Vec<usize>,
 }
 
 fn ask(gossip: &mut Gossip, group: GroupKey, to: usize) {
@@ -77,7 +79,7 @@ fn ask(gossip: &mut Gossip, group: GroupKey, to: usize) {
 /// The verdict on `rank`, which `group` needs and has lost.
 fn blame_departed(gossip: &Gossip, group: &Group, rank: usize) -> Verdict {
     // A rank that goes after a failure elsewhere is a bystander.
-    let cause = gossip.verdicts.first().map(|(verdict, _)| verdict.clone());
+    let cause = gossip.general_verdicts().next().map(|(verdict, _)| verdict.clone());
     cause.unwrap_or_else(|| {
         findings::departed(rank, gossip.departure(rank), group.farewell(gossip, rank))
     })
@@ -130,7 +132,11 @@ impl Detector {
             let overdue = questions.iter().any(|it| matches!(it, Question::Overdue(..)));
             blame_unreachable(gossip, overdue);
         }
-        questions.extend(unexplained(gossip).next().map(|_| Question::Silence));
+        if gossip.policy.tolerates_silence {
+            self.log_silence(gossip);
+        } else {
+            questions.extend(unexplained(gossip).next().map(|_| Question::Silence));
+        }
         questions.into_iter().for_each(|question| {
             self.inquire(gossip, groups, question, question == Question::Silence)
         });
@@ -138,6 +144,17 @@ impl Detector {
             self.conclude(gossip, groups, question, inquiry);
         }
         if self.inquiries.is_empty() { due } else { due.min(gossip.now + WAITING) }
+    }
+
+    fn log_silence(&mut self, gossip: &mut Gossip) {
+        let (silent, liveness) = (Vec::from_iter(unexplained(gossip)), gossip.liveness());
+        for peer in silent.iter().filter(|peer| !self.silent.contains(peer)) {
+            gossip.actions.push(Action::Warn(format!(
+                "rank {peer} has sent no heartbeat for {liveness:?}: frozen or cut off. Calls wait for it \
+                 until their timeouts; set ALLHANDS_LIVENESS_TIMEOUT to fail sooner"
+            )));
+        }
+        self.silent = silent;
     }
 
     /// Deals with what needs no survey.
@@ -342,6 +359,8 @@ impl Detector {
                     .flat_map(|&rank| waits.calls(rank, key).iter().map(move |&call| (rank, call)));
                 let (theirs, verdict) =
                     (theirs.collect(), sighting.judge(gossip, group, &waits, side, &limit));
+                let in_the_way = waits
+                    .groups_in_the_way(&group.probe.describe(sighting.activity), &group.members);
                 dispute::compare(gossip, group, theirs);
                 if dispute::is_open(gossip, group) {
                 } else if slow {
@@ -356,7 +375,13 @@ impl Detector {
                     } else {
                         Vec::new()
                     };
-                    group.condemn(gossip, verdict);
+                    group.condemn(gossip, verdict.clone());
+                    if gossip.policy.confines_verdicts && verdict.kind == ErrorKind::Absent {
+                        // A group that holds this rank may only be waiting for it to come, as it now can.
+                        for other in in_the_way.into_iter().filter(|it| !groups.contains_key(it)) {
+                            gossip.declare(verdict.confined_to(other), gossip.me);
+                        }
+                    }
                     silent.into_iter().for_each(|rank| gossip.accuse(rank));
                 }
             }
@@ -424,6 +449,9 @@ impl Sighting {
 
     /// Blames a data link whose far end has not answered for too long, though heartbeats flow.
     fn check_links(&mut self, gossip: &mut Gossip, group: &mut Group) {
+        if gossip.policy.tolerates_silence {
+            return;
+        }
         let before = std::mem::take(&mut self.unanswered);
         for (peer, silence) in group.probe.unanswered() {
             let since = before.get(&peer).copied().unwrap_or(gossip.now);
@@ -457,7 +485,7 @@ impl Sighting {
             return blame_departed(gossip, group, rank);
         }
         // A rank that has just failed elsewhere is a bystander too.
-        if let Some((cause, _)) = gossip.verdicts.iter().find(|(_, at)| *at >= self.since) {
+        if let Some((cause, _)) = gossip.general_verdicts().find(|(_, at)| *at >= self.since) {
             return cause.clone();
         }
         if verdict.culprits.iter().any(|rank| !waits.0.contains_key(rank)) {

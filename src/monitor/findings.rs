@@ -118,6 +118,23 @@ impl<'a> Waits<'a> {
         if idle.is_empty() { busy } else { idle }
     }
 
+    /// The groups whose calls keep `members` from `mine`, at first hand or through other ranks.
+    pub fn groups_in_the_way(&self, mine: &'a Wait, members: &[usize]) -> BTreeSet<GroupKey> {
+        let absent = members.iter().filter(|&&rank| !self.has_entered(rank, mine));
+        let mut pending =
+            Vec::from_iter(absent.copied().chain(self.debtors(mine)).map(|rank| (rank, mine)));
+        let (mut groups, mut seen) = (BTreeSet::new(), BTreeSet::new());
+        while let Some((rank, wait)) = pending.pop() {
+            for next in self.hindrances(rank, wait) {
+                if seen.insert(std::ptr::from_ref(next)) {
+                    groups.insert(next.group);
+                    pending.extend(self.debtors(next).map(|peer| (peer, next)));
+                }
+            }
+        }
+        groups
+    }
+
     /// Why `me` is still in `mine`, a call of the group of `members`. `limit` says what ran out.
     pub fn overdue(&self, me: usize, mine: &'a Wait, members: &[usize], limit: &str) -> Verdict {
         let absent = members.iter().filter(|&&rank| !self.has_entered(rank, mine));

@@ -26,8 +26,18 @@ pub(super) enum Action {
     Fail(GroupKey, Verdict),
 }
 
+/// How much fails when something goes wrong. PyTorch expects less to than is our default.
+#[derive(Debug, Clone, Copy, Default)]
+pub(crate) struct Policy {
+    /// Whether a verdict on ranks that are still in the job fails only the groups that wait for them.
+    pub confines_verdicts: bool,
+    /// Whether silence is only logged, so that calls go on waiting until their own timeouts.
+    pub tolerates_silence: bool,
+}
+
 #[derive(Debug)]
 pub(super) struct Gossip {
+    pub policy: Policy,
     pub me: usize,
     pub size: usize,
     pub overlay: Overlay,
@@ -50,6 +60,7 @@ pub(super) struct Gossip {
 impl Gossip {
     pub fn new(me: usize, size: usize, liveness: Duration) -> Self {
         Self {
+            policy: Policy::default(),
             me,
             size,
             overlay: Overlay::new(me, size, liveness),
@@ -162,6 +173,11 @@ impl Gossip {
             self.actions.push(send(peer, Message::Verdict(verdict.clone())));
         }
         self.verdicts.push((verdict, self.now));
+    }
+
+    /// The verdicts that concern the whole job, oldest first, and each with when it came.
+    pub fn general_verdicts(&self) -> impl Iterator<Item = &(Verdict, Time)> {
+        self.verdicts.iter().filter(|(verdict, _)| !verdict.is_confined)
     }
 
     pub fn post(&mut self, group: GroupKey, about: usize, version: u64, body: Body) {

@@ -184,8 +184,18 @@ impl Group {
             .filter_map(|rank| Some((rank, self.farewell(gossip, rank)?)))
     }
 
-    /// Fails this group on all its ranks, and every other that holds a culprit.
+    /// Fails this group on all its ranks, and every other that holds a culprit unless the policy
+    /// confines the verdict.
     pub fn condemn(&mut self, gossip: &mut Gossip, verdict: Verdict) {
+        if gossip.policy.confines_verdicts
+            && verdict.culprits.iter().all(|&rank| gossip.departure(rank).is_none())
+        {
+            if self.failure.is_none() {
+                gossip.declare(verdict.confined_to(self.key), gossip.me);
+                self.heed_verdicts(gossip);
+            }
+            return;
+        }
         for reaches in [None, Some(self.key)] {
             let holds_culprit = verdict.culprits.iter().any(|&rank| self.has(rank));
             if self.failure.is_none() && (holds_culprit || reaches.is_some()) {
@@ -207,12 +217,12 @@ impl Group {
             // A group that spans a cut has failed on one side, and so must on both.
             let is_witnessed =
                 verdict.side.is_empty() || holds(&verdict.side) || gossip.overlay.is_in_doubt();
-            holds(&verdict.culprits) && is_witnessed || verdict.reaches == Some(self.key)
+            !verdict.is_confined && holds(&verdict.culprits) && is_witnessed
+                || verdict.reaches == Some(self.key)
         };
-        let mut verdicts = gossip.verdicts.iter().map(|(verdict, _)| verdict);
-        let cause = verdicts.clone().skip(seen.0).find(touches);
-        let cause =
-            cause.or_else(|| verdicts.next().filter(|_| holds(&gossip.shrinking[seen.1..])));
+        let cause = gossip.verdicts.iter().map(|(verdict, _)| verdict).skip(seen.0).find(touches);
+        let first = || gossip.general_verdicts().next().map(|(verdict, _)| verdict);
+        let cause = cause.or_else(|| first().filter(|_| holds(&gossip.shrinking[seen.1..])));
         let read = |verdict: &Verdict| {
             // A rank that stood still itself knows that the minority is right.
             let is_witness = verdict.side.is_empty()

@@ -24,6 +24,7 @@ pub(crate) use activity::{MessageWait, Parked};
 pub(crate) use agreement::Attempt;
 pub(crate) use diagnosis::{Diagnosis, Examination};
 pub(crate) use driver::Monitor;
+pub(crate) use gossip::Policy;
 pub(crate) use group::{Limit, Stage};
 pub(crate) use machine::Evidence;
 pub(crate) use scope::{Membership, Scope};

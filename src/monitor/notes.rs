@@ -111,7 +111,7 @@ impl Message {
     }
 }
 
-/// Why groups fail: all that hold a culprit, and one more that it `reaches`.
+/// Why groups fail: all that hold a culprit unless it is confined, and one more that it `reaches`.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub(super) struct Verdict {
     pub kind: ErrorKind,
@@ -119,6 +119,7 @@ pub(super) struct Verdict {
     /// What they did, worded to follow their names.
     pub reason: String,
     pub reaches: Option<GroupKey>,
+    pub is_confined: bool,
     /// The witnesses, if they are a minority. To all others it is these who were cut off.
     pub side: Vec<usize>,
 }
@@ -127,12 +128,25 @@ impl Verdict {
     pub fn new(kind: ErrorKind, mut culprits: Vec<usize>, reason: impl Into<String>) -> Self {
         culprits.sort_unstable();
         culprits.dedup();
-        Self { kind, culprits, reason: reason.into(), reaches: None, side: Vec::new() }
+        Self {
+            kind,
+            culprits,
+            reason: reason.into(),
+            reaches: None,
+            is_confined: false,
+            side: Vec::new(),
+        }
+    }
+
+    /// The same verdict, for `group` alone.
+    pub fn confined_to(&self, group: GroupKey) -> Self {
+        Self { reaches: Some(group), is_confined: true, ..self.clone() }
     }
 
     /// Whether `other` would fail no further group.
     pub fn covers(&self, other: &Self) -> bool {
         (self.kind, &self.culprits, &self.side) == (other.kind, &other.culprits, &other.side)
+            && self.is_confined == other.is_confined
             && [self.reaches, None].contains(&other.reaches)
     }
 }

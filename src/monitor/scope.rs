@@ -1,7 +1,7 @@
 //! One group's side of the monitor. Ranks here are numbered as in the group.
 
 use super::{
-    Attempt, Evidence, GroupKey, MessageWait, Monitor, Stage,
+    Attempt, Evidence, GroupKey, MessageWait, Monitor, Policy, Stage,
     activity::Activities,
     group::{Activity, Group, Probe},
     notes::{Verdict, Wait},
@@ -304,6 +304,15 @@ impl Scope {
         if limit.time() < Duration::from_secs(10) {
             self.monitor.step(|state| _ = state.machine.stir());
         }
+    }
+
+    /// The policy of the whole job on this rank.
+    pub fn policy(&self) -> Policy {
+        self.monitor.state.lock().machine.gossip.policy
+    }
+
+    pub fn set_policy(&self, policy: Policy) {
+        self.monitor.step(|state| state.machine.stir().policy = policy);
     }
 
     /// Whether some of its members were not in the group before.

@@ -208,7 +208,8 @@ impl Linker {
                 Err(Failure::Slow) => patience = FOREVER,
                 // Heartbeats may still flow, on links that are older than a firewall's rule.
                 Err(Failure::Unreachable)
-                    if began - *failing_since.get_or_insert(began) > liveness * 7 / 8 =>
+                    if began - *failing_since.get_or_insert(began) > liveness * 7 / 8
+                        && !scope.policy().tolerates_silence =>
                 {
                     return self.give_up(key);
                 }

@@ -63,6 +63,40 @@ impl Operation {
     }
 }
 
+/// The name that PyTorch has for a call, where it is not ours. It takes the place of the operation in
+/// the call's signature, so that every rank can cite it. All ranks must give the same.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct CallName(u8);
+
+impl CallName {
+    /// On the wire, their codes follow those of the operations.
+    const ALL: &[&str] = &[
+        "all_reduce",
+        "all_reduce_coalesced",
+        "all_gather",
+        "all_gather_coalesced",
+        "all_gather_into_tensor",
+        "reduce_scatter",
+        "reduce_scatter_tensor",
+        "all_to_all",
+        "all_to_all_single",
+        "monitored_barrier",
+    ];
+
+    /// Gives `None` for a name that needs no replacing.
+    #[inline]
+    pub fn find(name: &str) -> Option<Self> {
+        Self::ALL.iter().position(|known| *known == name).map(|index| Self(index as u8))
+    }
+
+    /// The name as text.
+    pub fn as_str(self) -> &'static str {
+        Self::ALL[usize::from(self.0)]
+    }
+}
+
+const _: () = assert!(Operation::NAMES.len() + CallName::ALL.len() <= 1 << OPERATION.bits);
+
 /// A call's number, operation, element type, length, root, counts, label and plan. Ranks must agree
 /// on it all.
 ///
@@ -107,6 +141,14 @@ impl Signature {
     #[inline]
     pub fn new(operation: Operation) -> Self {
         Self([0; 4]).with(OPERATION, operation as u64)
+    }
+
+    /// The same call under another name.
+    #[inline]
+    pub fn named(self, name: CallName) -> Self {
+        let code = Operation::NAMES.len() + usize::from(name.0);
+        // `with` flips bits, so giving a field its own value clears it.
+        self.with(OPERATION, self.get(OPERATION)).with(OPERATION, code as u64)
     }
 
     #[inline]
@@ -177,7 +219,8 @@ impl Signature {
 
     /// As in "allreduce #812".
     pub fn title(self) -> String {
-        let name = Operation::NAMES.get(self.get(OPERATION) as usize).unwrap_or(&"an unknown call");
+        let mut names = Operation::NAMES.iter().chain(CallName::ALL);
+        let name = names.nth(self.get(OPERATION) as usize).unwrap_or(&"an unknown call");
         match self.number() {
             0 => (*name).to_owned(),
             number => format!("{name} #{number}"),

@@ -45,6 +45,10 @@ pub(crate) struct Queues {
 }
 
 impl Queues {
+    pub fn let_limit_give_way(&self) {
+        self.state.lock().limit_gives_way = true;
+    }
+
     pub fn new(scope: Arc<Scope>, backoff: Backoff) -> Arc<Self> {
         let queues = Arc::new(Self {
             linker: Linker::new(scope.clone(), Service::Messages),

@@ -117,13 +117,18 @@ impl State {
         let is_own = |id| lent.receive.as_ref().is_some_and(|it| it.0 == id);
         !peer.has_ended
             && match peer.arriving.and_then(|id| peer.messages.get(&id)) {
-                None => self.held < UNEXPECTED_LIMIT || peer.unexpected.len() < 2 * HEADERS,
+                None => {
+                    self.held < UNEXPECTED_LIMIT
+                        || peer.unexpected.len() < 2 * HEADERS
+                        || self.must_read_on(rank)
+                }
                 Some(Message { receive: Some(id), .. }) => {
                     is_own(*id) || !self.receives.get(id).is_some_and(|it| it.is_attended)
                 }
                 Some(message) => {
                     !message.spill.is_empty()
                         || message.header.bytes <= UNEXPECTED_LIMIT.saturating_sub(self.held) as u64
+                        || self.must_read_on(rank)
                 }
             }
     }
@@ -158,7 +163,7 @@ impl State {
         lent: &mut Lent<'_>,
     ) -> io::Result<usize> {
         let receive = self.message(found).receive;
-        if receive.is_none() && !self.make_room(found, false) {
+        if receive.is_none() && !self.make_room(found, self.must_read_on(rank)) {
             return Ok(0);
         }
         let Some(Some(peer)) = self.peers.get_mut(rank) else { return Ok(0) };

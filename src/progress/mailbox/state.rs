@@ -116,6 +116,8 @@ pub(super) struct State {
     last_id: u64,
     /// Counts against [`UNEXPECTED_LIMIT`].
     pub held: usize,
+    /// Whether the limit gives way when a receive could be waiting behind what it holds up.
+    pub limit_gives_way: bool,
     /// The messages that this rank has sent, less those that it has received.
     pub balance: i64,
     /// By request and then by wait, who sleeps until that request changes.
@@ -278,7 +280,10 @@ impl State {
                 }
                 self.pair(id, (rank, found));
             }
-            None => drop(self.posted.insert((pattern, id))),
+            None => {
+                self.posted.insert((pattern, id));
+                self.kicks |= self.limit_gives_way && std::mem::take(&mut self.is_pressed);
+            }
         }
         id
     }
@@ -422,6 +427,12 @@ impl State {
         );
         self.balance += 1;
         true
+    }
+
+    /// Whether the link from `rank` must be read beyond the limit, to get at a later message.
+    pub fn must_read_on(&self, rank: usize) -> bool {
+        let fits = |(pattern, _): &(Pattern, u64)| pattern.from.is_none_or(|from| from == rank);
+        self.limit_gives_way && self.posted.iter().any(fits)
     }
 
     /// Gives an unexpected message room, if it has none and the limit allows, or if it is `forced`.
