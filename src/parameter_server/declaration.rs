@@ -113,8 +113,8 @@ impl Declaration {
 
     /// A dense table that starts as `values`.
     pub(super) fn spec_from(&self, values: &[f32]) -> Spec {
-        let values_sha256 =
-            Some(hex::encode(Sha256::digest(bytemuck::cast_slice::<_, u8>(values))));
+        let hash = Sha256::digest(bytemuck::cast_slice::<_, u8>(values));
+        let values_sha256 = Some(hex::encode(hash).into());
         let spec = self.spec(Shape::Dense { length: values.len() });
         Spec { initial: Initial::Given, values_sha256, ..spec }
     }
@@ -152,7 +152,7 @@ pub(super) struct Spec {
     pub finite_only: Option<bool>,
     /// The hash of [`Initial::Given`] values. Checkpoints of formats 1 and 2 do not have it.
     #[serde(default)]
-    pub values_sha256: Option<String>,
+    pub values_sha256: Option<Box<str>>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]

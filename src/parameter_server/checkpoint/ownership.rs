@@ -1,7 +1,8 @@
 //! Which checkpoints a server may resume, and which it may replace.
 //!
-//! A job is known by its name, or by its store if nobody has named it. A run of a job begins when
-//! its servers start empty or with `restore`, and lasts through restarts that resume it.
+//! A job is known by its name, or by its store if neither the user nor a launcher has named it. A
+//! run of a job begins when its servers start empty or with `restore`, and lasts through restarts
+//! that resume it.
 
 use std::collections::{BTreeSet, HashMap};
 

@@ -73,7 +73,7 @@ pub struct Step {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Update {
     rule: String,
-    settings: Vec<f32>,
+    settings: Box<[f32]>,
 }
 
 const SGD: &str = "sgd";
@@ -134,7 +134,7 @@ impl Update {
 
     /// The rule that the servers registered as `rule`, with at most 64 settings.
     pub fn custom(rule: &str, settings: &[f32]) -> Self {
-        Self { rule: rule.to_owned(), settings: settings.to_vec() }
+        Self { rule: rule.to_owned(), settings: settings.into() }
     }
 
     pub(super) fn usual_combine(&self) -> Combine {
