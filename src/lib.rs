@@ -69,7 +69,7 @@ pub mod internal {
     pub use crate::{
         bootstrap::is_launched,
         stragglers::recording,
-        types::{Algorithm, Tuning},
+        types::{Algorithm, Tuning, settings::secret_from_env},
     };
 
     /// Asking a running job what it is doing.

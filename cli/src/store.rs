@@ -1,6 +1,6 @@
 //! `allhands store`: the HTTP store by itself.
 
-use allhands::rendezvous::Server;
+use allhands::rendezvous::{Server, key_file};
 use anyhow::{Context, Result};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use std::io::{self, Write};
@@ -10,12 +10,16 @@ use tokio::signal::unix::{SignalKind, signal};
 
 #[derive(clap::Args)]
 #[command(
-    after_help = "With ALLHANDS_SECRET set, only clients that have the same secret are served."
+    after_help = "It serves only clients that have its key: ALLHANDS_SECRET if that is set, and \
+    otherwise the key in ~/.allhands-key."
 )]
 pub struct Options {
     /// Where to listen: HOST:PORT, or a port on loopback. Port 0 takes any free one.
     #[arg(long, value_name = "ADDRESS", default_value = "127.0.0.1:29400", value_parser = address)]
     listen: SocketAddr,
+    /// Serve anyone who can reach the store. They can then disturb the forming of jobs, but not join them.
+    #[arg(long)]
+    open: bool,
 }
 
 pub fn main(options: &Options) -> Result<ExitCode> {
@@ -23,11 +27,8 @@ pub fn main(options: &Options) -> Result<ExitCode> {
         let mut interrupt = signal(SignalKind::interrupt())?;
         let mut terminate = signal(SignalKind::terminate())?;
         allow_many_descriptors();
-        let secret = crate::setting("ALLHANDS_SECRET");
-        let server = serve(options.listen, secret.as_deref())?;
-        if secret.is_none() && !options.listen.ip().is_loopback() {
-            crate::say("whoever can reach this store can read and change it: set ALLHANDS_SECRET");
-        }
+        let key = if options.open { None } else { Some(secret()?.map_or_else(home_key, Ok)?) };
+        let server = serve(options.listen, key.as_deref())?;
         writeln!(io::stdout(), "{}", server.url())?;
         tokio::select! {
             _ = interrupt.recv() => {}
@@ -35,6 +36,17 @@ pub fn main(options: &Options) -> Result<ExitCode> {
         }
         Ok(ExitCode::SUCCESS)
     })
+}
+
+/// The value of `ALLHANDS_SECRET`, if it is set.
+pub fn secret() -> Result<Option<String>> {
+    Ok(allhands::internal::secret_from_env()?)
+}
+
+/// The key in the user's home folder, which is made on first use.
+pub fn home_key() -> Result<String> {
+    let key = key_file::in_home().and_then(|path| key_file::read_or_make(&path));
+    key.context("the store has no key to keep strangers out, so set ALLHANDS_SECRET")
 }
 
 pub fn serve(address: SocketAddr, secret: Option<&str>) -> Result<Server> {

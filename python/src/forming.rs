@@ -19,7 +19,7 @@ use std::{
     sync::{Arc, Weak},
 };
 
-/// An object with `set`, `get` and `delete`. It serves only while the group forms, so that no thread of
+/// Torch's store, as an object with `set`, `get` and `delete`. It serves only while the group forms, so that no thread of
 /// ours enters Python later, when that may be shutting down.
 struct PythonStore {
     object: Weak<Py<PyAny>>,
@@ -128,7 +128,7 @@ pub fn form(
             Some(object) => {
                 let location = reentry::run(object.py(), || object.str())?.extract()?;
                 let object = Arc::downgrade(kept.insert(Arc::new(object.unbind())));
-                Box::pin(builder.connect(PythonStore { object, location }))
+                Box::pin(builder.through_torch().connect(PythonStore { object, location }))
             }
         };
         Result::Ok(error.py().detach(|| wait::finish(forming, None))??)

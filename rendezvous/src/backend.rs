@@ -21,6 +21,22 @@ pub(crate) trait Backend: Send + Sync + 'static {
 
     async fn remove(&self, name: &str) -> Result<()>;
 
+    /// Whether [`write_private`](Self::write_private) and [`read_private`](Self::read_private) keep
+    /// strangers out.
+    fn has_private_values(&self) -> bool {
+        false
+    }
+
+    /// Writes a value that no stranger can read. The default suits a backend with credentials.
+    async fn write_private(&self, name: &str, value: &[u8]) -> Result<()> {
+        self.write(name, value).await
+    }
+
+    /// Reads a value, and fails if a stranger wrote it. The default suits a backend with credentials.
+    async fn read_private(&self, name: &str, hold: Duration) -> Result<Option<Vec<u8>>> {
+        self.read(name, hold).await
+    }
+
     /// Text that must not appear in an error, even if a server or a library echoes it.
     fn secrets(&self) -> Vec<String> {
         Vec::new()
@@ -28,12 +44,22 @@ pub(crate) trait Backend: Send + Sync + 'static {
 }
 
 pub(crate) fn into_store(backend: impl Backend, location: String) -> Arc<dyn Store> {
-    Arc::new(Located { backend, location })
+    Arc::new(Located { backend: Arc::new(backend), location, is_private: false })
+}
+
+/// Says why a private value is refused, if it belongs to `owner`, who is not this user.
+pub(crate) fn foreign_value(owner: impl std::fmt::Display) -> String {
+    format!(
+        "it belongs to another user ({owner}); give this job a name of its own in ALLHANDS_JOB, \
+         or, for a job of several users, set the same ALLHANDS_SECRET on every rank"
+    )
 }
 
 struct Located<B> {
-    backend: B,
+    backend: Arc<B>,
     location: String,
+    /// Whether this is the store's private view.
+    is_private: bool,
 }
 
 impl<B: Backend> Located<B> {
@@ -58,7 +84,13 @@ impl<B: Backend> Located<B> {
     }
 
     async fn read(&self, key: &str, hold: Duration) -> Result<Option<Vec<u8>>> {
-        self.call("read", key, self.backend.read(&name::encode(key), hold)).await
+        let name = name::encode(key);
+        let read = if self.is_private {
+            self.backend.read_private(&name, hold)
+        } else {
+            self.backend.read(&name, hold)
+        };
+        self.call("read", key, read).await
     }
 }
 
@@ -67,7 +99,12 @@ impl<B: Backend> Store for Located<B> {
     async fn set(&self, key: &str, value: &[u8]) -> Result<()> {
         let write = async {
             check_length(value.len() as u64)?;
-            self.backend.write(&name::encode(key), value).await
+            let name = name::encode(key);
+            if self.is_private {
+                self.backend.write_private(&name, value).await
+            } else {
+                self.backend.write(&name, value).await
+            }
         };
         self.call("write", key, write).await
     }
@@ -82,6 +119,14 @@ impl<B: Backend> Store for Located<B> {
 
     async fn wait(&self, keys: &[&str], timeout: Duration) -> Result<Vec<Vec<u8>>> {
         retry::wait(&self.location, keys, timeout, |index, hold| self.read(keys[index], hold)).await
+    }
+
+    fn private_view(self: Arc<Self>) -> Option<Arc<dyn Store>> {
+        if !self.backend.has_private_values() {
+            return None;
+        }
+        let (backend, location) = (self.backend.clone(), self.location.clone());
+        Some(Arc::new(Self { backend, location, is_private: true }))
     }
 
     fn location(&self) -> String {

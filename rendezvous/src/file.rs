@@ -1,7 +1,10 @@
 //! A folder with a file for each key. It takes no locks, so it works on NFS: a value is written
 //! under a temporary name, flushed to the server and then renamed.
+//!
+//! A folder that we make is for this user alone. In one that the user has made, a file is as readable
+//! as the folder, unless its value is private.
 
-use std::fs::{self, File};
+use std::fs::{self, File, Metadata};
 use std::io::{self, ErrorKind, Read, Write};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -9,7 +12,7 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 
-use crate::backend::Backend;
+use crate::backend::{Backend, foreign_value};
 use crate::error::{Result, StoreError, StoreErrorKind};
 use crate::store::{MAX_VALUE, check_length};
 use crate::{name, os};
@@ -34,27 +37,63 @@ impl Folder {
         let outcome = tokio::task::spawn_blocking(move || work(&folder, &file)).await;
         outcome.map_err(StoreError::unavailable)?.map_err(classify)
     }
+
+    async fn read_with(
+        &self,
+        name: &str,
+        read: fn(&Path) -> io::Result<Option<Vec<u8>>>,
+    ) -> Result<Option<Vec<u8>>> {
+        let look = move |folder: &Path, file: &Path| {
+            // NFS clients remember that a file was missing. Opening its folder makes them check again.
+            drop(fs::read_dir(folder));
+            read(file)
+        };
+        match self.run(name, look).await? {
+            Some(value) => check_length(value.len() as u64).map(|()| Some(value)),
+            None => {
+                // Readers would otherwise wait out their timeout for a write that cannot happen.
+                self.probe_once().await.map(|()| None)
+            }
+        }
+    }
+
+    async fn probe_once(&self) -> Result<()> {
+        if !self.probed.load(Ordering::Relaxed) {
+            self.run("", |folder, _| probe(folder)).await?;
+            self.probed.store(true, Ordering::Relaxed);
+        }
+        Ok(())
+    }
 }
 
 #[async_trait]
 impl Backend for Folder {
     async fn write(&self, name: &str, value: &[u8]) -> Result<()> {
         let value = value.to_vec();
-        self.run(name, move |folder, file| write(folder, file, &value)).await
+        self.run(name, move |folder, file| write(folder, file, &value, os::OTHERS_READ)).await
     }
 
     async fn read(&self, name: &str, _hold: Duration) -> Result<Option<Vec<u8>>> {
-        match self.run(name, read).await? {
-            Some(value) => check_length(value.len() as u64).map(|()| Some(value)),
-            None => {
-                // Readers would otherwise wait out their timeout for a write that cannot happen.
-                if !self.probed.load(Ordering::Relaxed) {
-                    self.run(name, |folder, _| probe(folder)).await?;
-                    self.probed.store(true, Ordering::Relaxed);
-                }
-                Ok(None)
-            }
-        }
+        self.read_with(name, read).await
+    }
+
+    /// Some mounts, such as SMB shares and buckets, give every file the same owner and mode.
+    fn has_private_values(&self) -> bool {
+        // If the folder cannot be written, the first call says so.
+        let Ok(made) = probe(&self.path) else { return true };
+        self.probed.store(true, Ordering::Relaxed);
+        os::other_owner(&made).is_none() && os::mode(&made) & os::GROUP_AND_OTHERS == 0
+    }
+
+    async fn write_private(&self, name: &str, value: &[u8]) -> Result<()> {
+        let value = value.to_vec();
+        self.run(name, move |folder, file| write(folder, file, &value, 0)).await
+    }
+
+    async fn read_private(&self, name: &str, _hold: Duration) -> Result<Option<Vec<u8>>> {
+        let value = self.read_with(name, read_private).await?;
+        // Only a probe shows that this mount's owners mean anything.
+        self.probe_once().await.map(|()| value)
     }
 
     async fn remove(&self, name: &str) -> Result<()> {
@@ -62,17 +101,19 @@ impl Backend for Folder {
     }
 }
 
-fn write(folder: &Path, file: &Path, value: &[u8]) -> io::Result<()> {
-    fs::create_dir_all(folder)?;
+/// Besides its owner's access, the file gets those bits of the folder's mode that are in `shared`.
+fn write(folder: &Path, file: &Path, value: &[u8], shared: u32) -> io::Result<()> {
+    os::create_private_folders(folder)?;
+    let mode = os::OWNER_ONLY | (os::mode(&fs::metadata(folder)?) & shared);
     let temporary = folder.join(name::temporary());
-    fill(File::create_new(&temporary)?, value)
+    fill(os::create_new(&temporary, mode)?, value)
         .and_then(|()| fs::rename(&temporary, file))
         .inspect_err(|_| drop(fs::remove_file(&temporary)))
 }
 
 /// A network file system holds writes back. Until it has sent them, other hosts would read an
 /// empty file, and a full quota would not show. The folder needs no sync: no key must outlive a crash.
-fn fill(mut file: File, value: &[u8]) -> io::Result<()> {
+pub(crate) fn fill(mut file: File, value: &[u8]) -> io::Result<()> {
     file.write_all(value)?;
     match file.sync_all() {
         // A mount that cannot sync sends the file on closing.
@@ -82,28 +123,55 @@ fn fill(mut file: File, value: &[u8]) -> io::Result<()> {
     os::close(file)
 }
 
-fn read(folder: &Path, file: &Path) -> io::Result<Option<Vec<u8>>> {
-    // NFS clients remember that a file was missing. Opening its folder makes them check again.
-    drop(fs::read_dir(folder));
-    let Some(metadata) = if_present(fs::metadata(file))? else { return Ok(None) };
-    if !metadata.is_file() {
-        return Err(io::Error::new(
-            ErrorKind::InvalidInput,
-            format!("{} is not a file", file.display()),
-        ));
-    }
-    let Some(file) = if_present(File::open(file))? else { return Ok(None) };
-    let mut value = Vec::new();
-    file.take(MAX_VALUE as u64 + 1).read_to_end(&mut value)?;
-    Ok(Some(value))
+fn read(path: &Path) -> io::Result<Option<Vec<u8>>> {
+    let Some(file) = if_present(os::open_untrusted(path))? else { return Ok(None) };
+    contents(file, path).map(Some)
 }
 
-/// Checks that `folder` can be written, or made if it is absent.
-fn probe(folder: &Path) -> io::Result<()> {
+fn read_private(path: &Path) -> io::Result<Option<Vec<u8>>> {
+    let check_owner = |metadata: &Metadata| match os::other_owner(metadata) {
+        Some(owner) => {
+            let cause = foreign_value(format_args!("uid {owner}"));
+            Err(io::Error::new(ErrorKind::PermissionDenied, cause))
+        }
+        None => Ok(()),
+    };
+    let file = match if_present(os::open_untrusted(path)) {
+        Ok(Some(file)) => file,
+        Ok(None) => return Ok(None),
+        Err(error) => {
+            // Another user's file, or folder, explains the error better than the system does.
+            if let Some(nearest) = path.ancestors().find_map(|it| fs::symlink_metadata(it).ok()) {
+                check_owner(&nearest)?;
+            }
+            return Err(error);
+        }
+    };
+    // The open file is checked, since another could take its name at any time.
+    let metadata = file.metadata()?;
+    check_owner(&metadata)?;
+    let value = contents(file, path)?;
+    // We write no file that others can change, so such a file is no value of ours.
+    Ok((os::mode(&metadata) & os::OTHERS_WRITE == 0).then_some(value))
+}
+
+fn contents(file: File, path: &Path) -> io::Result<Vec<u8>> {
+    if !file.metadata()?.is_file() {
+        let text = format!("{} is not a file", path.display());
+        return Err(io::Error::new(ErrorKind::InvalidInput, text));
+    }
+    let mut value = Vec::new();
+    file.take(MAX_VALUE as u64 + 1).read_to_end(&mut value)?;
+    Ok(value)
+}
+
+/// Checks that `folder` can be written, or made if it is absent. Returns the owner and the mode that
+/// a private file gets there.
+fn probe(folder: &Path) -> io::Result<Metadata> {
     let nearest = folder.ancestors().find(|path| path.exists()).unwrap_or(folder);
     let temporary = nearest.join(name::temporary());
-    match File::create_new(&temporary).map(drop) {
-        Ok(()) => fs::remove_file(temporary),
+    match os::create_new(&temporary, os::OWNER_ONLY).map(|file| file.metadata()) {
+        Ok(metadata) => fs::remove_file(temporary).and(metadata),
         Err(error) => Err(io::Error::new(
             error.kind(),
             format!("{} is not writable: {error}", nearest.display()),
@@ -130,6 +198,8 @@ fn classify(error: io::Error) -> StoreError {
         | ErrorKind::StorageFull
         | ErrorKind::QuotaExceeded
         | ErrorKind::Unsupported => StoreErrorKind::Invalid,
+        // A key's file is a symbolic link.
+        _ if error.raw_os_error() == Some(libc::ELOOP) => StoreErrorKind::Invalid,
         _ => StoreErrorKind::Unavailable,
     };
     StoreError::new(kind, error)

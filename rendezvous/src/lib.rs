@@ -28,6 +28,8 @@ mod hadoop;
 #[cfg(feature = "http")]
 mod http;
 mod into_store;
+#[doc(hidden)]
+pub mod key_file;
 mod memory;
 mod name;
 mod open;

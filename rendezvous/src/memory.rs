@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::fmt;
+use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
@@ -100,6 +101,10 @@ impl Store for MemoryStore {
             Ok(self.look_up(keys[index], hold).await.map(Vec::from))
         };
         retry::wait(&self.location(), keys, timeout, read).await
+    }
+
+    fn private_view(self: Arc<Self>) -> Option<Arc<dyn Store>> {
+        Some(self)
     }
 
     fn location(&self) -> String {

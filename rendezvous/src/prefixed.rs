@@ -47,6 +47,11 @@ impl Store for Prefixed {
         self.store.wait(&keys, timeout).await
     }
 
+    fn private_view(self: Arc<Self>) -> Option<Arc<dyn Store>> {
+        let store = Arc::clone(&self.store).private_view()?;
+        Some(Arc::new(Self { store, prefix: self.prefix.clone() }))
+    }
+
     fn location(&self) -> String {
         self.store.location()
     }

@@ -50,6 +50,10 @@ impl Backend for Redis {
         self.run(redis::cmd("DEL").arg(key(name))).await
     }
 
+    fn has_private_values(&self) -> bool {
+        !self.password.is_empty()
+    }
+
     fn secrets(&self) -> Vec<String> {
         vec![self.password.clone()]
     }

@@ -43,6 +43,15 @@ pub trait Store: Send + Sync + 'static {
         retry::wait(&self.location(), keys, timeout, |index, _| self.get(keys[index])).await
     }
 
+    /// Returns a view of this store whose values strangers can neither read nor write, if it has one.
+    ///
+    /// A job with no secret keeps its key there, so whoever can use the view is a member. The default
+    /// is `None`, and then the job takes its key from the user's home folder. A store that always
+    /// asks for credentials can return `Some(self)`.
+    fn private_view(self: Arc<Self>) -> Option<Arc<dyn Store>> {
+        None
+    }
+
     /// Says where the store is, for messages. It must hold no secret.
     fn location(&self) -> String {
         std::any::type_name::<Self>().to_owned()
@@ -71,6 +80,10 @@ impl<S: Store + ?Sized> Store for Arc<S> {
 
     async fn wait(&self, keys: &[&str], timeout: Duration) -> Result<Vec<Vec<u8>>, StoreError> {
         (**self).wait(keys, timeout).await
+    }
+
+    fn private_view(self: Arc<Self>) -> Option<Arc<dyn Store>> {
+        S::private_view(Arc::unwrap_or_clone(self))
     }
 
     fn location(&self) -> String {

@@ -1,16 +1,21 @@
 //! Rank 0 writes one record. The others read it, check in over TCP, and get the roster back.
 
-use super::record::{Arrival, RendezvousClient, Reply};
+use super::formed::Formed;
+use super::record::{Arrival, RendezvousClient, Reply, Welcome};
 use crate::{
     Error, ErrorKind, Result,
     rendezvous::Backoff,
     runtime::roster::{Member, Roster},
-    runtime::{Contact, DialError, Id, Incoming, Service::CheckIn, frame},
+    runtime::{Contact, DialError, Id, Incoming, Service::CheckIn, ServiceId, frame},
     status::Desk,
     types::error::{listed, ranks},
 };
 use allhands_transports::{Connection, WriteHalf, tcp};
-use futures_util::{StreamExt, future::join_all, stream::FuturesUnordered};
+use futures_util::{
+    FutureExt, StreamExt,
+    future::{FusedFuture, join_all},
+    stream::FuturesUnordered,
+};
 use std::{
     collections::{BTreeMap, BTreeSet},
     io,
@@ -36,14 +41,16 @@ const PROBE: Duration = Duration::from_secs(2);
 const MEDDLED: &str =
     "rank 0's record has been removed or replaced in the store, and written again";
 
+/// Rank 0 awaits `namesake` while the others come, and fails them all if that fails.
 pub(super) async fn check_in(
     client: RendezvousClient,
     desk: Arc<Desk>,
     rank: usize,
     arrival: Arrival,
+    namesake: impl Future<Output = Result<()>>,
 ) -> Result<Roster> {
     if rank == 0 {
-        host(&client, desk, arrival).await
+        host(&client, desk, arrival, namesake).await
     } else {
         attend(&client, &desk, rank, arrival).await
     }
@@ -70,7 +77,7 @@ async fn attend(
         }
     };
     desk.checked_in_with(&contact);
-    let roster = loop {
+    let Welcome { roster, key, .. } = loop {
         let (mut reader, mut writer) = stream.into_split();
         let give_up = async {
             sleep_until(client.deadline.into()).await;
@@ -80,7 +87,7 @@ async fn attend(
         };
         let error = tokio::select! {
             reply = frame::read::<Reply>(&mut reader) => match reply {
-                Ok(reply) => break reply.open()?.0,
+                Ok(reply) => break reply.open()?,
                 Err(error) => error,
             },
             () = give_up => return Err(client.late(&format!("rank 0 ({process}) stopped answering"), vec![0])),
@@ -92,6 +99,7 @@ async fn attend(
         let greeted = come_back(client, &contact, rank, &arrival).await;
         stream = greeted.ok_or_else(|| client.late(&broke, vec![0]))?.1;
     };
+    client.endpoint.keys.settle(key);
     let seated = roster.members.len() == arrival.size && roster.members[rank] == arrival.member;
     seated
         .then_some(roster)
@@ -232,7 +240,12 @@ fn advice(client: &RendezvousClient) -> String {
     )
 }
 
-async fn host(client: &RendezvousClient, desk: Arc<Desk>, arrival: Arrival) -> Result<Roster> {
+async fn host(
+    client: &RendezvousClient,
+    desk: Arc<Desk>,
+    arrival: Arrival,
+    namesake: impl Future<Output = Result<()>>,
+) -> Result<Roster> {
     let members = BTreeMap::from([(0, vec![arrival.member.clone()])]);
     let (guests, broken, complaint) = Default::default();
     let mut registrations =
@@ -242,47 +255,43 @@ async fn host(client: &RendezvousClient, desk: Arc<Desk>, arrival: Arrival) -> R
     let meddled = AtomicBool::new(false);
     let mut outcome = tokio::select! {
         error = keep_record(client, &arrival, &meddled) => Err(error),
-        () = receive(client, &mut incoming, &mut registrations, &process) => {
+        () = receive(client, &mut incoming, &mut registrations, &process, namesake) => {
             registrations.conclude(client, meddled.load(Relaxed))
         }
     };
-    // The record goes before any reply does, so that no connect returns while the store is needed.
-    if !outcome.as_ref().is_err_and(|error| error.kind() == ErrorKind::Store)
-        && let Some(other) = client.withdraw(CheckIn).await
-        && outcome.is_ok()
-    {
+    let key = client.endpoint.keys.sealed_key();
+    let is_sealed = key.is_some();
+    let other = match &outcome {
+        Err(error) if error.kind() == ErrorKind::Store => None,
+        // The record stays, so that a second claimant of a rank learns that it has come too late.
+        Ok(_) if is_sealed => {
+            let record = client.read(CheckIn).await.ok().flatten();
+            record.filter(|record| record != client.endpoint.contact())
+        }
+        // The record goes before any reply does, so that no connect returns while the store is needed.
+        _ => client.withdraw(CheckIn).await,
+    };
+    if let Some(other) = other.filter(|_| outcome.is_ok()) {
         outcome = challenge(client, &other, &arrival).await.and(outcome);
     }
-    let reply = frame::encode(
-        &outcome
-            .as_ref()
-            .map_or_else(Reply::refusal, |roster| Reply::Welcome(roster.clone(), Vec::new())),
-    )?;
+    let reply = frame::encode(&match &outcome {
+        Ok(roster) => Reply::Welcome(Welcome { roster: roster.clone(), former: Vec::new(), key }),
+        Err(error) => Reply::refusal(error),
+    })?;
     // A rank that has gone is found out by the monitor.
     let guests = registrations.guests.values_mut();
     join_all(guests.map(|(_, guest)| timeout(REPLY, guest.write_all(&reply)))).await;
-    if outcome.is_ok() {
-        let (answer, guests) = ([frame::encode(&process)?, reply].concat(), registrations.guests);
-        let repeating = repeat(incoming, guests.into_keys().collect(), answer);
-        tokio::spawn(timeout(client.settings.connect_timeout, repeating));
+    if let Ok(roster) = &outcome {
+        let formed = Formed {
+            endpoint: client.endpoint.clone(),
+            roster: roster.clone(),
+            greeting: frame::encode(&process)?,
+            welcome: reply,
+            is_sealed,
+        };
+        tokio::spawn(timeout(client.settings.connect_timeout, formed.serve(incoming)));
     }
     outcome
-}
-
-/// Gives the `answer` again to `guests` whose connections broke before it reached them.
-async fn repeat(mut incoming: Incoming, guests: BTreeSet<Id>, answer: Vec<u8>) {
-    let serve = async |mut stream: Connection| {
-        let arrival: Arrival = frame::read(&mut stream).await.ok()?;
-        guests.get(&arrival.member.contact.id)?;
-        stream.write_all(&answer).await.ok()
-    };
-    let mut serving = FuturesUnordered::new();
-    loop {
-        tokio::select! {
-            (_, stream) = incoming.next() => serving.push(timeout(REPLY, serve(stream))),
-            Some(_) = serving.next() => {}
-        }
-    }
 }
 
 /// Writes the record, and looks now and then that nobody has `meddled` with it.
@@ -321,11 +330,15 @@ async fn challenge(client: &RendezvousClient, record: &Contact, arrival: &Arriva
         )
         .blaming(vec![0])
     };
-    let mut stream = match client.knock(record, CheckIn, 0, arrival, Instant::now() + PROBE).await {
+    let service = ServiceId { owner: record.id, service: CheckIn };
+    let mut stream = match client.endpoint.dial(record, service, 0, Instant::now() + PROBE).await {
         Ok(stream) => stream,
         Err(DialError::Incompatible(_)) => return Err(rival()),
         Err(_) => return Ok(()),
     };
+    if frame::write(&mut stream, arrival).await.is_err() {
+        return Ok(());
+    }
     let Ok(Ok(_)) = timeout(PROBE, frame::read::<String>(&mut stream)).await else { return Ok(()) };
     let reply = timeout(REPLY, frame::read::<Reply>(&mut stream)).await;
     Err(reply
@@ -342,6 +355,7 @@ async fn receive(
     incoming: &mut Incoming,
     registrations: &mut Registrations,
     process: &str,
+    namesake: impl Future<Output = Result<()>>,
 ) {
     let greet = async |(rank, mut stream): (usize, Connection)| {
         let arrival: Arrival = frame::read(&mut stream).await.ok()?;
@@ -352,8 +366,12 @@ async fn receive(
     // The store's own error, if there is one, comes at the deadline and says more.
     let mut end = pin!(sleep_until((client.deadline + Duration::from_millis(100)).into()));
     let mut connections = 0;
-    while registrations.guests.len() + 1 < registrations.size {
+    let mut namesake = pin!(namesake.fuse());
+    while registrations.guests.len() + 1 < registrations.size || !namesake.is_terminated() {
         tokio::select! {
+            verdict = &mut namesake => {
+                registrations.complaint = verdict.err().or(registrations.complaint.take());
+            }
             connection = incoming.next() => greeting.push(greet(connection)),
             Some(greeted) = greeting.next() => {
                 let Some((rank, arrival, (mut reader, writer))) = greeted else { continue };

@@ -1,12 +1,13 @@
 //! Joining a job that is running: rank 0 keeps a record in the store, and newcomers wait with it.
 
-use super::record::{Arrival, RendezvousClient, Reply};
+use super::record::{Arrival, RendezvousClient, Reply, Welcome};
 use crate::{
     Error, ErrorKind, Quorum, Result, Round,
     rendezvous::{Backoff, Store},
     round::Event,
     runtime::roster::{MAX_SIZE, Member, Roster},
-    runtime::{Endpoint, Service::Join, frame},
+    runtime::{Contact, Endpoint, Service::Join, frame},
+    status,
     types::settings::{FOREVER, Settings},
 };
 use allhands_transports::{Connection, WriteHalf};
@@ -24,10 +25,7 @@ use tokio::{
 };
 
 /// Waits to be admitted. `None` means that rank 0 has changed, and it is worth applying again.
-pub(super) async fn apply(
-    client: RendezvousClient,
-    arrival: Arrival,
-) -> Result<Option<(Roster, Vec<Option<usize>>)>> {
+pub(super) async fn apply(client: RendezvousClient, arrival: Arrival) -> Result<Option<Welcome>> {
     let (contact, mut stream) = client.find_rank_0(Join, 0, &arrival).await?;
     tokio::select! {
         reply = timeout_at(client.deadline.into(), frame::read::<Reply>(&mut stream)) => match reply {
@@ -109,7 +107,8 @@ impl JoinQueue {
         for (_, mut writer) in
             waiting.extract_if(.., |(member, _)| roster.rank_of(member.contact.id).is_some())
         {
-            let reply = Reply::Welcome(roster.clone(), former.to_vec());
+            let welcome = Welcome { roster: roster.clone(), former: former.to_vec(), key: None };
+            let reply = Reply::Welcome(welcome);
             self.client
                 .endpoint
                 .runtime()
@@ -130,29 +129,56 @@ impl JoinQueue {
     }
 }
 
+/// Writes the record, and writes it again if it goes missing, since a store may restart empty. If
+/// another running job of this name has written its own, that job's rank 0 is noted as the `rival`.
+async fn keep_record(client: &RendezvousClient, rival: &Mutex<Option<Contact>>) {
+    let mut backoff = Backoff::new(Duration::from_millis(500), Duration::from_secs(5));
+    let mut is_first = true;
+    loop {
+        let must_write = match client.read(Join).await {
+            Ok(Some(writer)) if writer != *client.endpoint.contact() => {
+                let is_rival = status::namesake(&client.endpoint, &writer).await.is_some();
+                if is_rival {
+                    *rival.lock() = Some(writer);
+                }
+                // The rival learns of this job from its record in turn.
+                is_rival || is_first
+            }
+            Ok(None) => true,
+            Ok(Some(_)) | Err(_) => is_first,
+        };
+        if must_write && let Err(error) = client.publish(Join).await {
+            tracing::warn!(%error, "nobody can join this job, because its record cannot be written");
+            return;
+        }
+        is_first = false;
+        sleep(backoff.next_pause()).await;
+    }
+}
+
+/// Says why a newcomer cannot wait here, if it cannot.
+async fn objection(
+    client: &RendezvousClient,
+    arrival: &Arrival,
+    rival: Option<Contact>,
+) -> Option<String> {
+    if let Some(setting) = arrival.conflict(&client.settings) {
+        return Some(format!("this process and the job differ in {setting}"));
+    }
+    status::namesake(&client.endpoint, &rival?).await?;
+    let job = &client.settings.job;
+    Some(format!("two jobs named {job:?} take newcomers; set ALLHANDS_JOB to tell them apart"))
+}
+
 async fn attend(client: RendezvousClient, room: Arc<Room>) {
     let mut incoming = client.endpoint.tcp.open(client.service(Join));
-    let publish = async {
-        let mut backoff = Backoff::new(Duration::from_millis(500), Duration::from_secs(5));
-        let mut is_missing = true;
-        loop {
-            if is_missing && let Err(error) = client.publish(Join).await {
-                tracing::warn!(%error, "nobody can join this job, because its record cannot be written");
-                return;
-            }
-            // A store may restart empty.
-            sleep(backoff.next_pause()).await;
-            is_missing = matches!(client.read(Join).await, Ok(None));
-        }
-    };
+    let rival = Mutex::new(None);
     let seat = async |mut stream: Connection| {
         let arrival: Arrival = frame::read(&mut stream).await.ok()?;
-        if let Some(setting) = arrival.conflict(&client.settings) {
-            let error = Error::new(
-                ErrorKind::Setting,
-                format!("this process and the job differ in {setting}"),
-            );
-            return stream.write_all(&frame::encode(&Reply::refusal(&error)).ok()?).await.ok();
+        let rival = rival.lock().clone();
+        if let Some(text) = objection(&client, &arrival, rival).await {
+            let refusal = Reply::refusal(&Error::new(ErrorKind::Setting, text));
+            return stream.write_all(&frame::encode(&refusal).ok()?).await.ok();
         }
         let ((mut reader, writer), id) = (stream.into_split(), arrival.member.contact.id);
         room.waiting.lock().push((arrival.member, writer));
@@ -170,5 +196,5 @@ async fn attend(client: RendezvousClient, room: Arc<Room>) {
             }
         }
     };
-    tokio::join!(publish, serve);
+    tokio::join!(keep_record(&client, &rival), serve);
 }

@@ -1,6 +1,7 @@
 //! From settings to a roster.
 
 mod check_in;
+mod formed;
 mod join_queue;
 mod launchers;
 mod record;
@@ -12,10 +13,10 @@ use crate::{
     Error, ErrorKind, Result,
     rendezvous::{self, Prefixed, Store},
     runtime::{
-        Runtime,
+        Endpoint, JobKey, Runtime,
         roster::{MAX_SIZE, Member, Roster},
     },
-    status::Desk,
+    status::{self, Desk},
     types::{
         job_name,
         settings::{self, Settings},
@@ -23,7 +24,7 @@ use crate::{
 };
 use allhands_transports::host;
 use launchers::Launch;
-use record::{Arrival, RendezvousClient};
+use record::{Arrival, RendezvousClient, Welcome};
 use std::{sync::Arc, time::Instant};
 
 /// Descriptors that a rank needs besides one for each peer: the monitor's, wakers and its runtime's.
@@ -36,6 +37,7 @@ pub(crate) struct Request {
     pub settings: Arc<Settings>,
     /// Under the job's prefix. Only a group of one can do without.
     pub store: Option<Arc<dyn Store>>,
+    key: JobKey,
     /// To join a running job, in place of taking `rank`.
     joins: bool,
     /// The launcher, and the port on which it leaves this rank to serve the store.
@@ -62,7 +64,7 @@ impl Request {
         place: Option<(usize, usize)>,
         job: Option<String>,
         mut settings: Settings,
-        mut store: Option<Arc<dyn Store>>,
+        store: Option<Arc<dyn Store>>,
         mut joins: bool,
     ) -> Result<Self> {
         let mut url = None;
@@ -80,52 +82,89 @@ impl Request {
             && settings::variable("ALLHANDS_JOB").is_none()
             && launch.as_ref().is_none_or(|launch| launch.job.is_none());
         let ((mut rank, mut size), mut launcher) = (place.unwrap_or((0, 1)), None);
+        let mut is_served_by_rank_0 = false;
         if let Some(Launch { family, store: named, serve, job, all_local, .. }) = &launch {
             (rank, size) = place.or(launch.as_ref().map(|it| (it.rank, it.size))).unwrap_or((0, 1));
             settings.job = job.clone().unwrap_or(settings.job);
-            if *all_local {
-                settings.interface.get_or_insert_with(|| "lo".into());
-            }
+            settings.is_on_one_host = *all_local;
+            is_served_by_rank_0 = serve.is_some();
             let serves = rank == 0 && size > 1 && !joins && store.is_none();
             launcher = Some((*family, serve.filter(|_| serves)));
             url = named.clone().filter(|_| serve.is_none() || size > 1);
         }
         settings.job = job.unwrap_or(settings.job);
+        if let Some(launch) =
+            launch.filter(|_| name_is_guessed && settings.job == job_name::DEFAULT)
+        {
+            launch.refuse_nameless()?;
+        }
         let mut founding_launch = None;
         if !joins {
             let enclosing = launchers::enclosing(&settings::variable, size);
             founding_launch = enclosing.id.filter(|_| name_is_guessed);
             // An advertised address shows that the user expects peers from elsewhere.
-            if enclosing.all_local && settings.advertise.is_none() {
-                settings.interface.get_or_insert_with(|| "lo".into());
-            }
+            settings.is_on_one_host |= enclosing.all_local && settings.advertise.is_none();
+        }
+        if settings.is_on_one_host {
+            settings.interface.get_or_insert_with(|| "lo".into());
         }
         let mut request = Self {
             rank,
             size,
             settings: Arc::new(settings),
             store: None,
+            key: JobKey::random()?,
             joins,
             launcher,
             name_is_guessed,
             founding_launch,
         };
-        if let Some(url) = url.filter(|_| store.is_none()) {
-            let opened = rendezvous::open(&url, request.settings.secret());
-            store = Some(opened.map_err(|error| request.explain(error.into()))?);
-        }
-        request.store =
-            store.map(|store| Arc::new(Prefixed::new(store, &request.settings.job)) as _);
+        let opened = match (store, url) {
+            (Some(store), _) => request.use_store(store),
+            (None, Some(url)) => request.open_store(&url, is_served_by_rank_0),
+            (None, None) => Ok(()),
+        };
+        opened.map_err(|error| request.explain(error))?;
         Ok(request)
+    }
+
+    fn open_store(&mut self, url: &str, is_served_by_rank_0: bool) -> Result<()> {
+        // The store that rank 0 serves asks for the job's key, wherever that comes from.
+        let key =
+            is_served_by_rank_0.then(|| JobKey::for_open_store(&self.settings)).transpose()?;
+        let secret = key.as_ref().map(JobKey::secret).or(self.settings.secret());
+        self.use_store(rendezvous::open(url, secret)?)
+    }
+
+    fn use_store(&mut self, store: Arc<dyn Store>) -> Result<()> {
+        let (key, store) = JobKey::choose(&self.settings, store)?;
+        self.key = key;
+        self.store = Some(Arc::new(Prefixed::new(store, &self.settings.job)));
+        Ok(())
     }
 
     pub fn size(&self) -> usize {
         self.size
     }
 
-    /// False if this rank serves the store, which it does only while the job forms.
+    /// False for a store that this rank serves, and for torch's. Both serve only while the job forms.
     pub fn store_lasts(&self) -> bool {
-        self.launcher.is_none_or(|(_, port)| port.is_none())
+        self.launcher.is_none_or(|(_, port)| port.is_none()) && !self.settings.meets_through_torch
+    }
+
+    /// Fails if a job of the same name is running. The future belongs on the background thread.
+    fn refuse_namesake(
+        &self,
+        endpoint: Arc<Endpoint>,
+    ) -> impl Future<Output = Result<()>> + Send + use<> {
+        // Two launches of one scheduler's job may run side by side, until they take newcomers.
+        let must_be_alone = self.store_lasts() && self.founding_launch.is_none();
+        let store = self.store.clone().filter(|_| must_be_alone);
+        let settings = self.settings.clone();
+        async move {
+            let Some(store) = store else { return Ok(()) };
+            status::refuse_namesake(&endpoint, &*store, &settings.job).await
+        }
     }
 
     /// Adds where the rank and size came from.
@@ -149,7 +188,7 @@ impl Request {
         let Self { rank, size, ref settings, ref store, joins, launcher, .. } = *self;
         let server = launcher
             .and_then(|(_, port)| port)
-            .map(|port| host_store(port, settings))
+            .map(|port| host_store(port, settings, &self.key))
             .transpose()?;
         if !joins {
             check_place(rank, size)?;
@@ -175,7 +214,7 @@ impl Request {
             if gave_up && self.name_is_guessed { error.advising(job_name::ADVICE) } else { error }
         };
         loop {
-            let runtime = Runtime::start(settings, store.is_some())?;
+            let runtime = Runtime::start(settings, self.key.clone(), store.is_some())?;
             let endpoint = runtime.endpoint();
             let desk = Desk::open(endpoint, &settings.job, rank, if joins { 0 } else { size });
             let mut member = Member::local(endpoint.contact().clone(), settings);
@@ -196,19 +235,18 @@ impl Request {
                 }
                 Some(client) if joins => {
                     match endpoint.run(join_queue::apply(client, arrival)).await.map_err(advise)? {
-                        Some((roster, former)) => (roster, Some(former)),
+                        Some(Welcome { roster, former, .. }) => (roster, Some(former)),
                         // An application that came to nothing may yet be in somebody's plan. A new runtime
                         // has a new identity, so they find the old one gone instead of waiting for it.
                         None => continue,
                     }
                 }
-                Some(client) if size > 1 => (
-                    endpoint
-                        .run(check_in::check_in(client, desk.clone(), rank, arrival))
-                        .await
-                        .map_err(advise)?,
-                    None,
-                ),
+                Some(client) if size > 1 => {
+                    let namesake = self.refuse_namesake(endpoint.clone());
+                    let check_in =
+                        check_in::check_in(client, desk.clone(), rank, arrival, namesake);
+                    (endpoint.run(check_in).await.map_err(advise)?, None)
+                }
                 None if size > 1 => {
                     return Err(Error::new(
                         ErrorKind::Setting,
@@ -216,6 +254,7 @@ impl Request {
                     ));
                 }
                 _ => {
+                    endpoint.run(self.refuse_namesake(endpoint.clone())).await?;
                     (Roster { id: crate::runtime::random()?, members: vec![arrival.member] }, None)
                 }
             };
@@ -238,9 +277,9 @@ pub fn is_launched() -> Result<bool> {
 
 /// Serves the store for a launcher that names a port and runs nothing on it.
 #[cfg(feature = "http")]
-fn host_store(port: u16, settings: &Settings) -> Result<rendezvous::Server> {
+fn host_store(port: u16, settings: &Settings, key: &JobKey) -> Result<rendezvous::Server> {
     use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
-    let start = |ip: IpAddr| rendezvous::Server::start((ip, port).into(), settings.secret());
+    let start = |ip: IpAddr| rendezvous::Server::start((ip, port).into(), Some(key.secret()));
     let server = match settings.interface.as_deref() {
         Some("lo" | "127.0.0.1") => start(Ipv4Addr::LOCALHOST.into()),
         _ => start(Ipv6Addr::UNSPECIFIED.into()).or_else(|_| start(Ipv4Addr::UNSPECIFIED.into())),
@@ -256,7 +295,7 @@ fn host_store(port: u16, settings: &Settings) -> Result<rendezvous::Server> {
 }
 
 #[cfg(not(feature = "http"))]
-fn host_store(_: u16, _: &Settings) -> Result<()> {
+fn host_store(_: u16, _: &Settings, _: &JobKey) -> Result<()> {
     Err(Error::new(
         ErrorKind::Setting,
         "this launcher runs no store; turn on the `http` feature, or set ALLHANDS_STORE",

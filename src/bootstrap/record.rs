@@ -4,8 +4,8 @@ use crate::{
     Error, ErrorKind, Result,
     rendezvous::{Backoff, Store, StoreErrorKind, retry},
     runtime::roster::{MAX_SIZE, Member, Roster},
-    runtime::{Contact, DialError, Endpoint, Service, ServiceId, frame},
-    types::settings::{Mesh, Settings},
+    runtime::{Contact, DialError, Endpoint, Service, ServiceId, frame, keys},
+    types::settings::{Mesh, Secret, Settings},
 };
 use allhands_transports::Connection;
 use serde::{Deserialize, Serialize};
@@ -27,7 +27,8 @@ pub(super) struct Arrival {
     stragglers: bool,
     mesh: Option<bool>,
     streams: Option<usize>,
-    job: Option<String>,
+    /// The store may have led it to another job that has the same key.
+    job: String,
 }
 
 impl Arrival {
@@ -39,7 +40,7 @@ impl Arrival {
             reproducible,
             stragglers,
             streams,
-            job: settings.guarded_job().map(str::to_owned),
+            job: settings.job.clone(),
             mesh: mesh.map(|mesh| mesh == Mesh::Full),
         }
     }
@@ -61,15 +62,20 @@ impl Arrival {
     }
 }
 
+/// What a process is told when it is let in.
+#[derive(Debug, Serialize, Deserialize)]
+pub(super) struct Welcome {
+    pub roster: Roster,
+    /// For a newcomer: each member's rank in the group that it joins.
+    pub former: Vec<Option<usize>>,
+    /// For a rank of a sealed job: the job's key.
+    pub key: Option<Secret>,
+}
+
 #[derive(Debug, Serialize, Deserialize)]
 pub(super) enum Reply {
-    /// For a newcomer, with each member's former rank.
-    Welcome(Roster, Vec<Option<usize>>),
-    Refused {
-        kind: ErrorKind,
-        text: String,
-        culprits: Vec<usize>,
-    },
+    Welcome(Welcome),
+    Refused { kind: ErrorKind, text: String, culprits: Vec<usize> },
 }
 
 impl Reply {
@@ -81,12 +87,10 @@ impl Reply {
         }
     }
 
-    pub fn open(self) -> Result<(Roster, Vec<Option<usize>>)> {
+    pub fn open(self) -> Result<Welcome> {
         match self {
-            Self::Welcome(roster, former) if roster.members.len() <= MAX_SIZE => {
-                Ok((roster, former))
-            }
-            Self::Welcome(..) => {
+            Self::Welcome(welcome) if welcome.roster.members.len() <= MAX_SIZE => Ok(welcome),
+            Self::Welcome(_) => {
                 Err(Error::new(ErrorKind::Corrupt, "rank 0 sent a roster that is too long"))
             }
             Self::Refused { kind, text, culprits } => Err(Error::new(kind, text).blaming(culprits)),
@@ -114,14 +118,14 @@ impl RendezvousClient {
     }
 
     pub async fn publish(&self, service: Service) -> Result<()> {
-        let record = postcard::to_stdvec(self.endpoint.contact()).map_err(std::io::Error::other)?;
+        let record = self.endpoint.record();
         Ok(retry(self.deadline, || self.store.set(key(service), &record)).await?)
     }
 
     /// A record that does not parse counts as none, like any other that leads nowhere.
     pub async fn read(&self, service: Service) -> Result<Option<Contact>> {
         let record = retry(self.deadline, || self.store.get(key(service))).await?;
-        Ok(record.and_then(|record| frame::decode(&record).ok()))
+        Ok(record.and_then(|record| self.endpoint.read_record(&record)))
     }
 
     /// Removes the record if it is ours, and otherwise returns it.
@@ -152,6 +156,7 @@ impl RendezvousClient {
         }
     }
 
+    /// Presents `arrival` to a rank 0, whose key becomes this process's.
     pub async fn knock(
         &self,
         contact: &Contact,
@@ -164,6 +169,8 @@ impl RendezvousClient {
             .endpoint
             .dial(contact, ServiceId { owner: contact.id, service }, rank, deadline)
             .await?;
+        // Its ranks may dial this process as soon as it has the arrival.
+        self.endpoint.keys.adopt(contact.id);
         frame::write(&mut stream, arrival)
             .await
             .map_err(|error| DialError::Gone(error.to_string()))?;
@@ -181,9 +188,7 @@ impl RendezvousClient {
         let (mut last, mut has_dialled) = ("it has written no record".to_owned(), false);
         while let Some(left) = self.deadline.checked_duration_since(Instant::now()) {
             let record = match self.store.wait(&[key(service)], left).await {
-                Ok(values) => {
-                    values.first().and_then(|record| frame::decode::<Contact>(record).ok())
-                }
+                Ok(values) => values.first().and_then(|record| self.endpoint.read_record(record)),
                 Err(error) if error.kind() == StoreErrorKind::TimedOut => {
                     // A rank 0 that gives up first takes its record away.
                     if !has_dialled {
@@ -243,11 +248,9 @@ impl RendezvousClient {
 
 /// Parses arbitrary bytes as each thing that forming reads, which must not panic.
 pub fn fuzz(bytes: &[u8]) {
-    if let Ok(contact) = frame::decode::<Contact>(bytes) {
-        contact.is_beside(&contact);
-    }
+    keys::fuzz(bytes);
     let _ = pollster::block_on(frame::read::<Arrival>(&mut &*bytes));
-    if let Ok(Ok((roster, _))) = frame::decode(bytes).map(Reply::open)
+    if let Ok(Ok(Welcome { roster, .. })) = frame::decode(bytes).map(Reply::open)
         && !roster.members.is_empty()
     {
         roster.ranks_and_cores(0);

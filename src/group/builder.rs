@@ -93,13 +93,14 @@ impl<G> Builder<G> {
         self.set(|it| it.liveness_timeout = limit.min(FOREVER))
     }
 
-    /// The secret that both ends of every connection must prove (`ALLHANDS_SECRET`, else none).
+    /// The secret that both ends of every connection must prove (`ALLHANDS_SECRET`). Without one,
+    /// the job's key comes from its store if that is private, and otherwise from `~/.allhands-key`.
     pub fn secret(self, secret: impl Into<String>) -> Self {
         self.set(|it| it.secret = Some(Secret(secret.into())))
     }
 
-    /// Encrypts every TCP connection with TLS 1.3 (`ALLHANDS_ENCRYPT`). It needs a
-    /// [`secret`](Self::secret), and no certificates. All ranks must choose the same.
+    /// Encrypts every TCP connection with TLS 1.3, or none (`ALLHANDS_ENCRYPT`, else those between
+    /// hosts). If one rank turns it off, all must.
     pub fn encrypt(self, on: bool) -> Self {
         self.set(|it| it.encrypt = Some(on))
     }
@@ -164,6 +165,12 @@ impl<G> Builder<G> {
     /// number again, so sharded state can stay where it is.
     pub fn replaces(self, rank: usize) -> Self {
         self.set(|it| it.replaces = Some(rank))
+    }
+
+    /// Says that the store is that of `torch.distributed`, so that a job with no other key is sealed.
+    #[doc(hidden)]
+    pub fn through_torch(self) -> Self {
+        self.set(|it| it.meets_through_torch = true)
     }
 
     #[doc(hidden)]

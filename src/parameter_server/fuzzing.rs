@@ -12,7 +12,7 @@ use super::declaration::Shape;
 use super::server::host::{Host, Setup};
 use super::server::saving::Save;
 use super::storage::Storage;
-use super::wire::{self, Preamble, Record, Reply};
+use super::wire::{self, Preamble, Reply};
 use super::{Declaration, Update};
 use crate::rendezvous::MemoryStore;
 use crate::runtime::frame;
@@ -48,7 +48,7 @@ fn answer_all(mut bytes: &[u8]) -> usize {
 /// Reads the bytes as a server's reply, and as its records in the store.
 pub fn reply(bytes: &[u8]) {
     let _ = wait(frame::read::<Preamble<Reply>>(&mut &*bytes)).map(|head| head.message.accepted());
-    let _ = (Record::decode(bytes), Completions::decode(bytes));
+    let _ = Completions::decode(bytes);
 }
 
 /// Reads the bytes as a checkpoint's manifest, and as the part that its checksum guards.

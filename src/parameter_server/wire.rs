@@ -37,23 +37,11 @@ pub(super) enum Purpose {
     Heartbeats,
 }
 
-/// What a server leaves in the store.
-#[derive(Serialize, Deserialize)]
-pub(super) struct Record {
-    pub contact: Contact,
-}
-
-impl Record {
-    /// `None` for anything but a framed record.
-    pub fn decode(bytes: &[u8]) -> Option<Self> {
-        pollster::block_on(frame::read(&mut &*bytes)).ok()
-    }
-
-    pub fn key(job: &str, group: usize, server: usize) -> String {
-        match group {
-            0 => format!("{job}/parameter-server-{server}"),
-            _ => format!("{job}/parameter-server-{server}-of-group-{group}"),
-        }
+/// The name of a server's record in the store.
+pub(super) fn record_name(job: &str, group: usize, server: usize) -> String {
+    match group {
+        0 => format!("{job}/parameter-server-{server}"),
+        _ => format!("{job}/parameter-server-{server}-of-group-{group}"),
     }
 }
 
@@ -280,10 +268,10 @@ pub(super) enum Reply {
         /// After this much, either end counts as frozen.
         silence: Duration,
         whereabouts: String,
-        /// The key of its [`Record`].
+        /// Its [`record_name`].
         key: String,
     },
-    Status(Status),
+    Status(Box<Status>),
     Inheritance {
         /// Each with its table.
         offers: Vec<(String, Doubt)>,

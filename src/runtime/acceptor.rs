@@ -2,7 +2,7 @@
 
 use super::{
     Endpoint, ServiceId,
-    handshake::{Challenge, Hello, Proof, Refusal, Wish},
+    handshake::{Challenge, Hello, Key, Path, Proof, Refusal, Wish},
     tls,
 };
 use allhands_transports::{Connection, fork, host, tcp};
@@ -29,7 +29,7 @@ const HANDSHAKE_TIME: Duration = Duration::from_secs(20);
 /// Connections that have not yet named this runtime. One more ends the oldest, and a real peer that
 /// is ended dials again.
 const STRANGERS: usize = 128;
-/// Connections that have named this runtime, and have yet to prove the secret.
+/// Connections that have named this runtime, and have yet to prove the key.
 const UNPROVEN: usize = 8192;
 /// How long a connection waits for a service that does not open. A rank may come to a group as late as
 /// its call timeout allows.
@@ -145,6 +145,13 @@ impl<S: Accepted> Drop for Incoming<S> {
     }
 }
 
+/// The state of a handshake in which the dialler has yet to prove the key.
+struct Challenged {
+    key: Key,
+    hello: Hello,
+    challenge: Challenge,
+}
+
 impl Endpoint {
     pub(super) async fn accept(self: Arc<Self>, listener: TcpListener) {
         let (mut strangers, unproven) = (Queue::default(), Arc::new(Mutex::new(Queue::default())));
@@ -162,10 +169,10 @@ impl Endpoint {
             fork::keep_from_children(&stream);
             let (endpoint, unproven) = (self.clone(), unproven.clone());
             strangers.spawn(STRANGERS, async move {
-                let (hello, challenge) = endpoint.challenge(&mut stream, far).await?;
-                unproven.lock().spawn(UNPROVEN, async move {
-                    endpoint.admit(stream, far, hello, challenge).await
-                });
+                let challenged = endpoint.challenge(&mut stream, far).await?;
+                unproven
+                    .lock()
+                    .spawn(UNPROVEN, async move { endpoint.admit(stream, far, challenged).await });
                 Ok(())
             });
             if strangers.0.len() >= STRANGERS / 2 {
@@ -212,50 +219,58 @@ impl Endpoint {
         }
     }
 
-    async fn challenge(
-        &self,
-        stream: &mut Connection,
-        far: SocketAddr,
-    ) -> io::Result<(Hello, Challenge)> {
+    async fn challenge(&self, stream: &mut Connection, far: SocketAddr) -> io::Result<Challenged> {
         let mut hello = Hello::zeroed();
-        stream.read_exact(bytes_of_mut(&mut hello)).await?;
+        stream.read_exact(&mut bytes_of_mut(&mut hello)[..Hello::COMMON_BYTES]).await?;
         if !hello.is_ours() {
             return Err(io::ErrorKind::InvalidData.into());
         }
+        if hello.is_of_this_release() {
+            stream.read_exact(&mut bytes_of_mut(&mut hello)[Hello::COMMON_BYTES..]).await?;
+        }
+        let key = if hello.is_unkeyed() && self.keys.sealed_key().is_some() {
+            Key::new(None, self.protection)
+        } else {
+            Key::new(Some(self.keys.own().await.secret()), self.protection)
+        };
         let nonce = super::random().map_err(io::Error::other)?;
-        let (challenge, verdict) = hello.answer(&self.key, self.contact().id, nonce);
+        let path = Path::new(self.contact().network, far, stream.socket().local_addr()?);
+        let (challenge, verdict) = hello.answer(&key, self.contact().id, nonce, path);
         stream.write_all(bytes_of(&challenge)).await?;
-        verdict.map(|()| (hello, challenge)).map_err(|refusal| self.refuse(far, refusal))
+        verdict.map_err(|refusal| self.refuse(far, refusal))?;
+        Ok(Challenged { key, hello, challenge })
     }
 
     async fn admit(
         &self,
         mut stream: Connection,
         far: SocketAddr,
-        hello: Hello,
-        challenge: Challenge,
+        Challenged { key, hello, challenge }: Challenged,
     ) -> io::Result<()> {
         let mut proof = Proof::zeroed();
         stream.read_exact(bytes_of_mut(&mut proof)).await?;
-        let mut wish = match hello.admit(&self.key, &challenge, &proof, None) {
+        let mut wish = match hello.admit(&key, &challenge, &proof, None) {
             Err(refusal) => return Err(self.refuse(far, refusal)),
             Ok(wish) => wish,
         };
         stream.socket().set_nodelay(true)?;
-        if let Some(tls) = &self.tls {
+        if challenge.tls_follows() {
             let encrypted = async {
-                let binding = stream.encrypt(tls.listener()?).await?;
-                let tag = hello.vouch(&self.key, &challenge, &binding);
+                let binding = stream.encrypt(self.tls.listener()?).await?;
+                let tag = hello.vouch(&key, &challenge, &binding);
                 stream.write_all(&tag).await?;
                 stream.read_exact(bytes_of_mut(&mut proof)).await.map(|_| binding)
             };
             let binding = Box::pin(encrypted).await.inspect_err(|error| {
                 tls::refusal(error).into_iter().for_each(|cause| self.note(far, &cause));
             })?;
-            let admitted = hello.admit(&self.key, &challenge, &proof, Some(&binding));
+            let admitted = hello.admit(&key, &challenge, &proof, Some(&binding));
             wish = admitted.map_err(|refusal| self.refuse(far, refusal))?;
         }
         let (id, from) = wish.open().ok_or(io::ErrorKind::InvalidData)?;
+        if hello.is_unkeyed() && !id.service.is_open_to_unkeyed() {
+            return Err(self.refuse(far, Refusal::Key));
+        }
         self.tcp.deliver(id, from, stream);
         Ok(())
     }

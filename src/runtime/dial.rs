@@ -2,7 +2,8 @@
 
 use super::{
     Contact, Endpoint, ServiceId,
-    handshake::{Challenge, Hello, Refusal, Tag, Wish},
+    handshake::{Challenge, Hello, Key, Path, Refusal, Tag, Wish},
+    keys::Credential,
     tls,
 };
 use crate::rendezvous::Backoff;
@@ -28,7 +29,7 @@ pub(crate) enum DialError {
     /// Every address refuses, or is now someone else's. A firewall can make it look so.
     #[error("{0}")]
     Gone(String),
-    /// The runtime is there, and its secret, version, encryption or certificate does not fit ours.
+    /// The runtime is there, and its key, version, encryption or certificate does not fit ours.
     /// So it also seems when the handshake has been tampered with.
     #[error("{0}")]
     Incompatible(String),
@@ -71,9 +72,10 @@ impl From<Refusal> for DialError {
     }
 }
 
-/// A connection whose listener has proved the secret.
+/// A connection whose listener has proved the key.
 struct Greeted {
     stream: Connection,
+    key: Key,
     hello: Hello,
     challenge: Challenge,
 }
@@ -204,31 +206,41 @@ impl Endpoint {
         contact: &Contact,
         end: Instant,
     ) -> Result<Greeted, DialError> {
-        let nonce = super::random().map_err(|error| DialError::Unreachable(error.to_string()))?;
-        let (hello, mut challenge) =
-            (Hello::new(&self.key, contact.id, nonce), Challenge::zeroed());
-        let mut stream =
-            Connection::from(before(end, tcp::connect(address, self.keepalive)).await?);
+        let random = || super::random().map_err(|error| DialError::Unreachable(error.to_string()));
+        let credential = self.keys.credential_for(contact.id).await;
+        let key = match &credential {
+            Credential::Key(key) => Key::new(Some(key.secret()), self.protection),
+            Credential::Unkeyed => Key::new(None, self.protection),
+            // This is bound to be refused, which tells a living runtime from one that has gone.
+            Credential::Lacking(_) => Key::new(Some(&hex::encode(random()?)), self.protection),
+        };
+        let socket = before(end, tcp::connect(address, self.keepalive)).await?;
+        let path = Path::new(self.contact().network, socket.local_addr()?, address);
+        let hello = Hello::new(&key, contact.id, random()?, path);
+        let (mut stream, mut challenge) = (Connection::from(socket), Challenge::zeroed());
         stream.write_all(bytes_of(&hello)).await?;
         let answer = timeout_at(end.into(), stream.read_exact(bytes_of_mut(&mut challenge))).await;
         answer.map_err(no_answer)??;
-        hello.check(&self.key, &challenge)?;
-        Ok(Greeted { stream, hello, challenge })
+        match hello.check(&key, &challenge) {
+            Ok(()) => Ok(Greeted { stream, key, hello, challenge }),
+            Err(Refusal::Key) => Err(DialError::Incompatible(credential.mismatch())),
+            Err(refusal) => Err(refusal.into()),
+        }
     }
 
-    /// Proves the secret, and asks for a service.
+    /// Proves the key, and asks for a service.
     async fn ask(&self, greeted: Greeted, wish: Wish) -> Result<Connection, DialError> {
-        let Greeted { mut stream, hello, challenge } = greeted;
+        let Greeted { mut stream, key, hello, challenge } = greeted;
         let mut binding = None;
-        if let Some(tls) = &self.tls {
-            let proof = hello.prove(&self.key, &challenge, Wish::zeroed(), None);
+        if challenge.tls_follows() {
+            let proof = hello.prove(&key, &challenge, Wish::zeroed(), None);
             stream.write_all(bytes_of(&proof)).await?;
-            let (session, mut tag) = (stream.encrypt(tls.dialler()?).await?, Tag::default());
+            let (session, mut tag) = (stream.encrypt(self.tls.dialler()?).await?, Tag::default());
             stream.read_exact(&mut tag).await?;
-            hello.check_session(&self.key, &challenge, &session, &tag)?;
+            hello.check_session(&key, &challenge, &session, &tag)?;
             binding = Some(session);
         }
-        let proof = hello.prove(&self.key, &challenge, wish, binding.as_ref());
+        let proof = hello.prove(&key, &challenge, wish, binding.as_ref());
         stream.write_all(bytes_of(&proof)).await?;
         Ok(stream)
     }

@@ -5,6 +5,8 @@ mod addresses;
 mod dial;
 pub(crate) mod frame;
 pub(crate) mod handshake;
+pub(crate) mod keys;
+pub(crate) mod private_folder;
 pub(crate) mod roster;
 mod thread;
 #[cfg_attr(not(feature = "tls"), path = "tls/absent.rs")]
@@ -13,6 +15,7 @@ mod tls;
 pub(crate) use acceptor::Incoming;
 pub(crate) use addresses::Contact;
 pub(crate) use dial::DialError;
+pub(crate) use keys::JobKey;
 pub(crate) use thread::{Endpoint, Runtime};
 
 use crate::{Error, ErrorKind, Result};
@@ -48,10 +51,12 @@ pub(crate) enum Service {
     Segment,
     Status,
     Probe,
+    /// Asks a rank 0 which ranks have yet to check in.
+    Forming,
 }
 
 impl Service {
-    const ALL: [Self; 9] = [
+    const ALL: [Self; 10] = [
         Self::CheckIn,
         Self::Join,
         Self::Parameters,
@@ -61,7 +66,13 @@ impl Service {
         Self::Segment,
         Self::Status,
         Self::Probe,
+        Self::Forming,
     ];
+
+    /// Whether a rank of a sealed job needs it before it has the job's key.
+    fn is_open_to_unkeyed(self) -> bool {
+        matches!(self, Self::CheckIn | Self::Forming)
+    }
 
     /// A group's links may be dialled before the far end knows of the group.
     fn may_come_early(self) -> bool {

@@ -76,6 +76,11 @@ impl Roster {
         self.members.iter().position(|member| member.contact.id == id)
     }
 
+    /// Whether the process `pid` on `host` is one of the members.
+    pub fn has_process(&self, host: &str, pid: u32) -> bool {
+        self.members.iter().any(|member| member.host == host && member.pid == pid)
+    }
+
     /// How many ranks compete with `rank` for cores, itself included, and for how many: those of its
     /// machine, or those of its cgroup if that is tighter.
     pub fn ranks_and_cores(&self, rank: usize) -> (usize, usize) {

@@ -1,7 +1,16 @@
 //! The background thread.
 
-use super::{Contact, acceptor::Acceptor, addresses, handshake::Key, tls::Tls};
-use crate::{Error, ErrorKind, Result, types::settings::Settings};
+use super::{
+    Contact,
+    acceptor::Acceptor,
+    addresses,
+    keys::{JobKey, Keyring},
+    tls::Tls,
+};
+use crate::{
+    Error, ErrorKind, Result,
+    types::settings::{Protection, Settings},
+};
 use allhands_transports::{Connection, host, shared};
 use futures_channel::oneshot;
 use parking_lot::Mutex;
@@ -20,8 +29,9 @@ pub(crate) struct Endpoint {
     pub tcp: Acceptor<Connection>,
     /// For those from this user's processes on this host, which can pass shared memory.
     pub local: Acceptor<UnixStream>,
-    pub(super) key: Key,
-    pub(super) tls: Option<Tls>,
+    pub keys: Keyring,
+    pub(super) protection: Protection,
+    pub(super) tls: Tls,
     /// The last dialler whose settings kept it out, and how.
     pub(super) turned_away: Mutex<Option<String>>,
     pub(super) keepalive: Duration,
@@ -32,6 +42,16 @@ pub(crate) struct Endpoint {
 impl Endpoint {
     pub fn contact(&self) -> &Contact {
         &self.contact
+    }
+
+    /// The record by which others find this runtime in a store.
+    pub fn record(&self) -> Vec<u8> {
+        self.keys.write_record(&self.contact, Vec::new())
+    }
+
+    /// Returns the writer of a record, and learns how to dial it. `None` means that it is no record.
+    pub fn read_record(&self, bytes: &[u8]) -> Option<Contact> {
+        self.keys.read_record(bytes).map(|(writer, _)| writer)
     }
 
     pub fn runtime(&self) -> &Handle {
@@ -84,14 +104,9 @@ pub(crate) struct Runtime {
 
 impl Runtime {
     /// Starts a runtime, which can dial in any case, and be dialled if it `listens`.
-    pub fn start(settings: &Settings, listens: bool) -> Result<Self> {
-        if !allhands_transports::tcp::SETTLES {
-            tracing::warn!(
-                "on this system, close each group before exiting, or its last bytes may be lost"
-            );
-        }
+    pub fn start(settings: &Settings, key: JobKey, listens: bool) -> Result<Self> {
         let (id, tls) = (super::random()?, Tls::new(settings, listens)?);
-        let key = Key::new(settings.secret(), settings.protection()?);
+        let protection = settings.protection()?;
         let (listeners, mut contact) = match listens {
             true => addresses::listen(id, settings)?,
             false => (Vec::new(), Contact::unreachable(id)),
@@ -113,7 +128,8 @@ impl Runtime {
                     runtime: runtime.handle().clone(),
                     tcp: Acceptor::default(),
                     local: Acceptor::default(),
-                    key,
+                    keys: Keyring::new(key),
+                    protection,
                     tls,
                     turned_away: Mutex::default(),
                     keepalive,

@@ -4,7 +4,7 @@ use super::{Census, Findings, Question, Report, SERVICE, Terms, nodes, notice, p
 use crate::{
     Error, ErrorKind, Result,
     rendezvous::{self, Prefixed, Store, StoreErrorKind},
-    runtime::{Contact, DialError, Runtime, frame, handshake::Wish},
+    runtime::{DialError, JobKey, Runtime, handshake::Wish},
     types::settings::Settings,
 };
 use allhands_transports::{host, shared, tcp};
@@ -18,6 +18,9 @@ use tokio::{
     net::UnixStream,
     time::{sleep, timeout},
 };
+
+/// How long to wait for the record of a job that may just be forming.
+const FORMING: Duration = Duration::from_secs(2);
 
 /// What to ask for.
 #[derive(Debug, Clone, Copy)]
@@ -164,12 +167,13 @@ pub async fn ask_host(pid: Option<u32>, job: Option<&str>, query: Query) -> Resu
 }
 
 /// Reports on the job that has left its record in the store at `url`. The environment gives the
-/// secret, and the job's name if there is none here. It needs a Tokio runtime.
+/// key, and the job's name if there is none here. It needs a Tokio runtime.
 pub async fn ask_store(url: &str, job: Option<&str>, query: Query) -> Result<Report> {
     let settings = Settings::from_env()?;
     let job = job.unwrap_or(&settings.job);
-    let store = Prefixed::new(rendezvous::open(url, settings.secret())?, job);
-    let record = match store.wait(&[notice::KEY], notice::DELAY + query.timeout).await {
+    let (key, store) = JobKey::choose(&settings, rendezvous::open(url, settings.secret())?)?;
+    let store = Prefixed::new(store, job);
+    let record = match store.wait(&[notice::KEY], FORMING + query.timeout).await {
         Ok(mut values) => values.pop().unwrap_or_default(),
         Err(error) if error.kind() == StoreErrorKind::TimedOut => {
             let text = format!(
@@ -181,10 +185,12 @@ pub async fn ask_store(url: &str, job: Option<&str>, query: Query) -> Result<Rep
         }
         Err(error) => return Err(error.into()),
     };
-    let contacts = frame::decode::<Vec<Contact>>(&record).ok().filter(|it| !it.is_empty());
-    let unknown =
-        || Error::new(ErrorKind::Store, format!("job {job:?} runs another release of allhands"));
-    let (contacts, runtime) = (contacts.ok_or_else(unknown)?, Runtime::start(&settings, false)?);
+    let runtime = Runtime::start(&settings, key, false)?;
+    let Some((rank_0, others)) = runtime.endpoint().keys.read_record(&record) else {
+        let text = format!("job {job:?} runs another release of allhands");
+        return Err(Error::new(ErrorKind::Store, text));
+    };
+    let contacts = [vec![rank_0], others].concat();
     let dial = |(turn, contact)| {
         let endpoint = runtime.endpoint();
         Box::pin(async move {

@@ -4,8 +4,9 @@ use super::{Answer, Census, Findings, Question, SERVICE, Terms, census, put};
 use crate::{
     fingerprint,
     monitor::Monitor,
-    runtime::{Contact, Endpoint, Id, frame, handshake::VERSION},
+    runtime::{Contact, Endpoint, Id, Service, ServiceId, frame, handshake::VERSION},
 };
+use allhands_transports::Connection;
 use parking_lot::Mutex;
 use std::{
     collections::BTreeSet,
@@ -22,6 +23,9 @@ use tokio::{
 const LONGEST: Duration = Duration::from_secs(120);
 /// About how many calls' timings a whole job sends for each group.
 const TIMINGS: usize = 1 << 19;
+
+/// Answers only who has checked in, and so can be open to ranks that have no key yet.
+const FORMING: ServiceId = ServiceId { service: Service::Forming, ..SERVICE };
 
 pub(crate) struct Desk {
     job: String,
@@ -47,12 +51,14 @@ impl Desk {
         let desk =
             Arc::new(Self { job, endpoint: endpoint.clone(), start, state: Mutex::default() });
         let (mut far, mut near) = (endpoint.tcp.open(SERVICE), endpoint.local.open(SERVICE));
+        let mut forming = endpoint.tcp.open(FORMING);
         let theirs = desk.clone();
         endpoint.runtime().spawn(async move {
             loop {
                 tokio::select! {
                     (_, stream) = far.next() => tokio::spawn(timeout(LONGEST, theirs.clone().serve(stream))),
                     (_, stream) = near.next() => tokio::spawn(timeout(LONGEST, theirs.clone().serve(stream))),
+                    (_, stream) = forming.next() => tokio::spawn(timeout(LONGEST, theirs.clone().serve_forming(stream))),
                 };
             }
         });
@@ -111,10 +117,26 @@ impl Desk {
                 }
                 None => self.forming(terms).await,
             })?,
+            Ok((VERSION, Question::Namesake { host, pid })) => {
+                let is_namesake = |monitor: &Arc<Monitor>| {
+                    let mut ranks = 0..monitor.roster.members.len();
+                    !monitor.roster.has_process(&host, pid)
+                        && ranks.all(|rank| monitor.has_said_goodbye(rank).is_none())
+                };
+                let rank_0 = monitor.filter(is_namesake).map(|it| it.roster.members[0].process());
+                frame::encode(&rank_0.map(|process| format!("rank 0 is {process}")))?
+            }
             _ => Vec::new(),
         };
-        stream.write_all(&[frame::encode(&VERSION)?, answer].concat()).await?;
-        stream.flush().await
+        reply(stream, answer).await
+    }
+
+    async fn serve_forming(self: Arc<Self>, mut stream: Connection) -> io::Result<()> {
+        frame::read::<(u16, Question)>(&mut stream).await?;
+        if !self.state.lock().monitors.is_empty() {
+            return Ok(());
+        }
+        reply(stream, frame::encode(&self.attendance())?).await
     }
 
     /// An id would let the asker into the job's links, so it gets a hash.
@@ -129,17 +151,23 @@ impl Desk {
 
     /// Only rank 0 knows who has come.
     async fn forming(&self, terms: Terms) -> Census {
-        let ((rank, size, since), rank_0) = (self.start, self.state.lock().rank_0.clone());
+        let (rank, rank_0) = (self.start.0, self.state.lock().rank_0.clone());
         if let Some(contact) = rank_0 {
             let (deadline, question) =
                 (Instant::now() + terms.patience.min(LONGEST), Question::Census(terms));
-            if let Ok(stream) = self.endpoint.dial_once(&contact, SERVICE, rank, deadline).await
+            if let Ok(stream) = self.endpoint.dial_once(&contact, FORMING, rank, deadline).await
                 && let Ok(Ok(census)) =
                     tokio::time::timeout_at(deadline.into(), put(stream, &question)).await
             {
                 return census;
             }
         }
+        self.attendance()
+    }
+
+    /// Who is missing, as far as this rank knows.
+    fn attendance(&self) -> Census {
+        let (rank, size, since) = self.start;
         let guests = &self.state.lock().guests;
         let missing = match rank {
             0 if size > 0 => (1..size).filter(|rank| !guests.contains(rank)).collect(),
@@ -148,6 +176,11 @@ impl Desk {
         let findings = Findings::Forming { size, waited: since.elapsed(), missing };
         Census { job: self.job.clone(), rank, findings }
     }
+}
+
+async fn reply(mut stream: impl AsyncWrite + Unpin, answer: Vec<u8>) -> io::Result<()> {
+    stream.write_all(&[frame::encode(&VERSION)?, answer].concat()).await?;
+    stream.flush().await
 }
 
 /// This rank's own answer.

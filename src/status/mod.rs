@@ -11,7 +11,7 @@ mod notice;
 mod report;
 
 pub(crate) use desk::Desk;
-pub(crate) use notice::Notice;
+pub(crate) use notice::{Notice, namesake, refuse_namesake};
 
 pub use crate::monitor::Health;
 pub use asking::{Query, ask_host, ask_store};
@@ -38,6 +38,9 @@ enum Question {
     Census(Terms),
     /// From another rank: what are these ranks of this roster doing? It answers with an [`Answer`] each.
     Ranks(Id, Vec<usize>, Terms),
+    /// From a process that is founding a job of the same name: is this another job, with all its ranks?
+    /// If so, it answers with a description.
+    Namesake { host: String, pid: u32 },
 }
 
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]

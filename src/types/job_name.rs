@@ -6,6 +6,9 @@
 
 use allhands_transports::host;
 
+/// The name of a job that nothing names.
+pub(crate) const DEFAULT: &str = "default";
+
 /// What an error advises when processes did not find each other under names that nobody chose.
 pub(crate) const ADVICE: &str = "processes that were started by different launchers or scheduler \
     jobs meet only if all have the same ALLHANDS_JOB";
@@ -36,7 +39,7 @@ pub(crate) fn from_launcher(variable: &dyn Fn(&str) -> Option<String>) -> String
         // A torchrun that is started once on each node by `mpirun` has the same id on all of them.
         .or_else(|| get("TORCHELASTIC_RUN_ID").filter(|id| id != "none"))
         .or_else(|| get("PMIX_NAMESPACE"))
-        .unwrap_or_else(|| "default".to_owned())
+        .unwrap_or_else(|| DEFAULT.to_owned())
 }
 
 #[cfg(test)]

@@ -1,6 +1,7 @@
 //! The `ALLHANDS_*` variables, and what they parse to.
 
 use crate::{Compression, Error, ErrorKind, Result, types::Tuning};
+use serde::{Deserialize, Serialize};
 use std::{
     env, fmt,
     ops::RangeInclusive,
@@ -49,8 +50,29 @@ pub enum Mesh {
 }
 
 /// Keeps the secret out of `Debug` output.
-#[derive(Clone)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub(crate) struct Secret(pub String);
+
+impl Secret {
+    /// A blank secret is most often that of a file which could not be read.
+    fn check(&self) -> Result<()> {
+        if self.0.trim().is_empty() {
+            let text = "ALLHANDS_SECRET is blank; give it a value, or unset it";
+            return Err(Error::new(ErrorKind::Setting, text));
+        }
+        Ok(())
+    }
+}
+
+/// Unlike other variables, this one counts as set even if it is blank.
+fn raw_secret() -> Option<Secret> {
+    env::var_os("ALLHANDS_SECRET").map(|value| Secret(value.to_string_lossy().into_owned()))
+}
+
+/// The value of `ALLHANDS_SECRET`, if it is set. It fails if that is blank.
+pub fn secret_from_env() -> Result<Option<String>> {
+    raw_secret().map(|secret| secret.check().map(|()| secret.0)).transpose()
+}
 
 impl fmt::Debug for Secret {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -87,13 +109,15 @@ impl fmt::Debug for TlsFiles {
     }
 }
 
-/// What protects a runtime's TCP connections. Both ends must have the same.
+/// Which of a runtime's TCP connections are encrypted, and how.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Protection {
     Plain,
-    /// TLS with throwaway keys, for which the secret vouches.
-    Ephemeral,
-    /// Mutual TLS with a site's certificates.
+    /// Those that leave the host use TLS with throwaway keys, for which the job's key vouches.
+    BetweenHosts,
+    /// All use such TLS.
+    Always,
+    /// All use mutual TLS with a site's certificates.
     Certified,
 }
 
@@ -108,7 +132,7 @@ pub(crate) struct Settings {
     pub timeout: Duration,
     pub liveness_timeout: Duration,
     pub secret: Option<Secret>,
-    /// `None` leaves it to whether there are certificates.
+    /// `None` leaves it to where the peer is, and to whether there are certificates.
     pub encrypt: Option<bool>,
     pub tls: TlsFiles,
     pub reproducible: bool,
@@ -123,12 +147,16 @@ pub(crate) struct Settings {
     /// `None` leaves it to where the peer is.
     pub streams: Option<usize>,
     pub tuning: Tuning,
+    /// Whether the launcher says that the whole job is on this host.
+    pub is_on_one_host: bool,
+    /// Whether the store is that of `torch.distributed`, which serves only while the job forms.
+    pub meets_through_torch: bool,
 }
 
 impl Default for Settings {
     fn default() -> Self {
         Self {
-            job: "default".into(),
+            job: super::job_name::DEFAULT.into(),
             transport: Transport::Auto,
             interface: None,
             ports: None,
@@ -149,6 +177,8 @@ impl Default for Settings {
             replaces: None,
             streams: None,
             tuning: Tuning::default(),
+            is_on_one_host: false,
+            meets_through_torch: false,
         }
     }
 }
@@ -156,7 +186,7 @@ impl Default for Settings {
 impl Settings {
     pub fn from_env() -> Result<Self> {
         env::vars_os().try_for_each(|(name, _)| check_spelling(&name.to_string_lossy()))?;
-        Self::read(&variable)
+        Ok(Self { secret: raw_secret(), ..Self::read(&variable)? })
     }
 
     fn read(variable: Variables<'_>) -> Result<Self> {
@@ -180,7 +210,6 @@ impl Settings {
             connect_timeout: time("ALLHANDS_CONNECT_TIMEOUT", usual.connect_timeout)?,
             timeout: time("ALLHANDS_TIMEOUT", usual.timeout)?,
             liveness_timeout: time("ALLHANDS_LIVENESS_TIMEOUT", usual.liveness_timeout)?,
-            secret: variable("ALLHANDS_SECRET").map(Secret),
             encrypt: parsed(variable, "ALLHANDS_ENCRYPT", on_or_off)?,
             tls: TlsFiles {
                 cert: text("ALLHANDS_TLS_CERT").map(PathBuf::from),
@@ -197,7 +226,7 @@ impl Settings {
             mesh: parsed(variable, "ALLHANDS_MESH", mesh)?,
             streams: parsed(variable, "ALLHANDS_STREAMS", count)?,
             replaces: parsed(variable, "ALLHANDS_REPLACES", count)?,
-            tuning: usual.tuning,
+            ..usual
         })
     }
 
@@ -210,22 +239,14 @@ impl Settings {
         self.secret.as_ref().map(|secret| secret.0.as_str())
     }
 
-    /// The job's name, if ranks must check that the store has led them to their own. Whoever overhears
-    /// its token can write to it, and another job may have the same secret or authority.
-    pub fn guarded_job(&self) -> Option<&str> {
-        self.protection().is_ok_and(|it| it != Protection::Plain).then_some(&self.job)
-    }
-
-    /// Fails if the settings ask for encryption by halves.
+    /// Fails if the secret is blank, or if the settings ask for certificates by halves.
     pub fn protection(&self) -> Result<Protection> {
+        self.secret.iter().try_for_each(Secret::check)?;
         let file = |is_set| self.tls.named().into_iter().find(|it| it.1.is_some() == is_set);
-        let has_secret = self.secret().is_some_and(|secret| !secret.trim().is_empty());
         let problem = match (self.encrypt, file(true), file(false)) {
-            (None | Some(false), None, _) => return Ok(Protection::Plain),
-            (Some(true), None, _) if has_secret => return Ok(Protection::Ephemeral),
-            (Some(true), None, _) => "ALLHANDS_ENCRYPT needs the same ALLHANDS_SECRET on every \
-                rank, or else ALLHANDS_TLS_CERT; make a secret with `openssl rand -hex 32`"
-                .into(),
+            (None, None, _) => return Ok(Protection::BetweenHosts),
+            (Some(false), None, _) => return Ok(Protection::Plain),
+            (Some(true), None, _) => return Ok(Protection::Always),
             (Some(false), Some((set, _)), _) => {
                 format!("{set} asks for encryption, but ALLHANDS_ENCRYPT is off; drop one of them")
             }
@@ -384,6 +405,7 @@ mod tests {
 
     #[test]
     fn debug_output_hides_the_secret() {
-        assert!(!format!("{:?}", read("ALLHANDS_SECRET", "hunter2").unwrap()).contains("hunter2"));
+        let settings = Settings { secret: Some(Secret("hunter2".into())), ..Settings::default() };
+        assert!(!format!("{settings:?}").contains("hunter2"));
     }
 }

@@ -96,3 +96,19 @@ fn a_capture_of_a_whole_job_holds_no_data_host_names_or_labels() {
         }
     }
 }
+
+/// A local user who can write to an open store could put such a proxy between two ranks.
+#[test]
+fn with_no_settings_a_proxy_on_the_same_host_sees_no_data() {
+    let (proxies, captures): (Vec<_>, Vec<_>) = (0..2).map(|_| Proxy::recording()).unzip();
+    Ranks::new(2).threads(move |rank| {
+        let builder = proxies[rank.rank()].before(over_tcp(&rank));
+        let mut group = crate::connect(builder, &rank).unwrap();
+        let peer = 1 - rank.rank();
+        assert_eq!(group.send_recv(MESSAGE, peer, peer, 0).unwrap(), MESSAGE);
+        crate::support::meet(&rank, "sent");
+    });
+    let all: Vec<u8> =
+        captures.iter().flat_map(|capture| capture.lock().concat().concat()).collect();
+    assert!(!all.is_empty() && !all.windows(MESSAGE.len()).any(|window| window == MESSAGE));
+}

@@ -94,7 +94,7 @@ fn a_stranger_that_knows_whom_to_ask_for_does_not_reach_tls_or_hold_anybody_up()
         let builder = encrypted(&rank);
         let builder = if rank.rank() == 0 { proxy.before(builder) } else { builder };
         let mut group = connect(builder, &rank).unwrap();
-        let hello = capture.lock()[0][0][..42].to_vec();
+        let hello = capture.lock()[0][0][..60].to_vec();
         let knock = || {
             let mut stream = TcpStream::connect(proxy.target()).unwrap();
             stream.write_all(&hello).unwrap();

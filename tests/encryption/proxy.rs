@@ -11,7 +11,7 @@ use std::{
 };
 
 /// What goes before TLS, from the dialler and from the listener.
-pub const PREAMBLES: [usize; 2] = [42 + 56, 74];
+pub const PREAMBLES: [usize; 2] = [60 + 56, 74];
 
 pub struct Proxy {
     pub address: SocketAddr,

@@ -13,24 +13,30 @@ use allhands::{
 use std::time::Duration;
 
 fn plain(rank: &Rank) -> allhands::Builder {
-    over_tcp(rank).secret(SECRET)
+    over_tcp(rank).secret(SECRET).encrypt(false)
 }
 
 #[test]
-fn encryption_needs_a_secret() {
-    Ranks::new(2).threads(|rank| {
-        for builder in [over_tcp(&rank), over_tcp(&rank).secret(" ")] {
-            let error = connect(builder.encrypt(true), &rank).unwrap_err();
-            assert_says(&error, Setting, &["ALLHANDS_ENCRYPT needs", "ALLHANDS_SECRET"]);
+fn a_blank_secret_is_an_error_in_code_and_in_the_variable() {
+    let body = |rank: Rank| {
+        for builder in [rank.builder(), rank.builder().secret(" \n")] {
+            let error = connect(builder, &rank).unwrap_err();
+            assert_says(&error, Setting, &["ALLHANDS_SECRET is blank"]);
         }
+        let error = Worker::builder(0).open(rank.store()).unwrap_err();
+        assert_says(&error, Setting, &["ALLHANDS_SECRET is blank"]);
+        connect(rank.builder().secret(SECRET), &rank).unwrap();
+    };
+    Ranks::new(1).supervise(body, |launcher| {
+        assert!(launcher.env("ALLHANDS_SECRET", "").start(0).wait().success());
     });
 }
 
 #[test]
 fn a_rank_that_disagrees_is_told_how_and_never_falls_back() {
-    let words = ["it has ALLHANDS_ENCRYPT on and we do not encrypt"];
+    let words = ["it has ALLHANDS_ENCRYPT on and we have ALLHANDS_ENCRYPT off"];
     assert_says(&refused(encrypted, plain), Setting, &words);
-    let words = ["it does not encrypt and we have ALLHANDS_ENCRYPT on"];
+    let words = ["it has ALLHANDS_ENCRYPT off and we have ALLHANDS_ENCRYPT on"];
     assert_says(&refused(plain, encrypted), Setting, &words);
     let guess = |rank: &Rank| encrypted(rank).secret("wrong pony");
     assert_says(&refused(encrypted, guess), Setting, &["ALLHANDS_SECRET differs"]);
@@ -41,8 +47,7 @@ fn rank_0_says_whom_it_turned_away() {
     let knock =
         |rank: &Rank| drop(connect(plain(rank).connect_timeout(Duration::from_secs(5)), rank));
     when_rank_0_gives_up(encrypted, Duration::from_secs(1), knock, |error| {
-        let cause =
-            "rank 1 never came; a process at 127.0.0.1 was turned away: it does not encrypt";
+        let cause = "rank 1 never came; a process at 127.0.0.1 was turned away: it has ALLHANDS_ENCRYPT off";
         error.to_string().contains(cause)
     });
 }

@@ -188,7 +188,7 @@ impl ServerCertVerifier for Gullible {
 /// dialler says to that.
 fn relay([dialler, listener]: [TcpStream; 2]) -> io::Result<Vec<u8>> {
     for (mut from, mut to, length) in
-        [(&dialler, &listener, 42), (&listener, &dialler, 74), (&dialler, &listener, 56)]
+        [(&dialler, &listener, 60), (&listener, &dialler, 74), (&dialler, &listener, 56)]
     {
         io::copy(&mut Read::take(&mut from, length), &mut to)?;
     }

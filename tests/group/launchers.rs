@@ -1,7 +1,7 @@
 //! What `connect` and `join` take from a launcher: the job's name, and whether to stay on loopback.
 
 use crate::harness::{assert_pass, assert_says, failure, listeners};
-use crate::support::{await_cue, cue, meet};
+use crate::support::{await_cue, cue, eventually, meet};
 use allhands::{
     Group, Op, Quorum,
     testing::{Rank, Ranks},
@@ -155,5 +155,72 @@ fn ranks_that_connect_under_torchrun_on_one_host_listen_on_loopback_only() {
         let _group = Group::builder(process.rank(), 2).blocking().connect(process.store()).unwrap();
         assert!(matches!(listeners()[..], [(address, _)] if address.is_loopback()));
         meet(&process, "looked");
+    });
+}
+
+#[test]
+fn a_second_founder_under_a_running_jobs_name_fails_with_all_its_ranks() {
+    launch(&[""; 5], |process| {
+        let connect = |rank, size| Group::builder(rank, size).blocking().connect(process.store());
+        if process.rank() < 2 {
+            let mut group = connect(process.rank(), 2).unwrap();
+            // A program may form a further group under the same name.
+            connect(1 - process.rank(), 2).unwrap().close().unwrap();
+            group.barrier().unwrap();
+            group.close().unwrap();
+            let mut group = connect(process.rank(), 2).unwrap();
+            let notice = std::path::Path::new(&process.store()).join("default.status");
+            eventually("the job's record", || notice.exists());
+            cue(&process, "running");
+            (2..5).for_each(|other| await_cue(&process, &format!("refused-{other}")));
+            return assert_eq!(group.allreduce_one(1, Op::Sum).unwrap(), 2);
+        }
+        await_cue(&process, "running");
+        let error = match process.rank() {
+            2 => failure(connect(0, 1)),
+            // Rank 0 stays only a moment for further ranks once it is bound to fail.
+            3 => {
+                await_cue(&process, "coming");
+                failure(connect(0, 2))
+            }
+            _ => {
+                cue(&process, "coming");
+                failure(connect(1, 2))
+            }
+        };
+        assert_says(&error, &["is running already", "ALLHANDS_JOB"]);
+        cue(&process, &format!("refused-{}", process.rank()));
+    });
+}
+
+#[test]
+fn a_newcomer_is_refused_while_two_launches_in_its_slurm_job_take_newcomers() {
+    let torchrun = |id| format!("SLURM_JOB_ID=7 RANK=0 WORLD_SIZE=1 TORCHELASTIC_RUN_ID={id}");
+    launch(&["a", "b", "c"].map(torchrun), |process| {
+        let builder = Group::builder(0, 1).blocking();
+        let record = || std::fs::read(format!("{}/slurm-7.join", process.store())).ok();
+        if process.rank() == 2 {
+            await_cue(&process, "open-1");
+            assert_says(&failure(builder.join(process.store())), &["two jobs", "ALLHANDS_JOB"]);
+            return cue(&process, "refused");
+        }
+        if process.rank() == 1 {
+            await_cue(&process, "open-0");
+        }
+        let (mut group, earlier) = (builder.connect(process.store()).unwrap(), record());
+        assert_eq!(group.grow().unwrap(), 0);
+        eventually("this job's record", || record() != earlier);
+        cue(&process, &format!("open-{}", process.rank()));
+        await_cue(&process, "refused");
+    });
+}
+
+#[test]
+fn mpich_across_hosts_needs_a_name() {
+    let mpich = "ALLHANDS_RANK= ALLHANDS_SIZE= PMI_SIZE=2 MPI_LOCALNRANKS=1 PMI_RANK=";
+    launch(&[0, 1].map(|rank| format!("{mpich}{rank}")), |_| {
+        let builder = allhands::Builder::from_env().blocking();
+        assert_says(&failure(builder.clone().form()), &["MPICH", "ALLHANDS_JOB"]);
+        assert_eq!(builder.job("named").form().unwrap().allreduce_one(1, Op::Sum).unwrap(), 2);
     });
 }

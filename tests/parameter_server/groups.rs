@@ -133,7 +133,7 @@ fn a_group_whose_workers_never_declare_a_table_holds_it_all_the_same() {
     let workers = [0, 1].map(|group| member(&job, group, 0));
     workers[0].dense(&adder(ASYNCHRONOUS), LONG).unwrap().push(0, &[1.0; LONG], 1.0).unwrap();
     workers.iter().rev().for_each(|worker| worker.complete().unwrap());
-    let reader = Reader::builder().group(1).open(job.store.clone()).unwrap();
+    let reader = Reader::builder().encrypt(false).group(1).open(job.store.clone()).unwrap();
     assert_eq!(values(&reader.dense("t").unwrap(), 0), [1.0; LONG]);
 }
 

@@ -34,13 +34,14 @@ const PATIENCE: Duration = Duration::from_secs(60);
 const LONG: usize = 3 * 8192 + 5;
 const ASYNCHRONOUS: Mode = Mode::Asynchronous { max_staleness: None };
 
+/// These tests stay on one host, so only a proxy would see TLS, and the proxies must read the bytes.
 fn server(index: usize, servers: usize, workers: usize) -> ServerBuilder {
     let builder = parameter_server::Server::builder(index, servers);
-    builder.workers(workers).interface("127.0.0.1").timeout(PATIENCE)
+    builder.workers(workers).interface("127.0.0.1").encrypt(false).timeout(PATIENCE)
 }
 
 fn worker(id: usize) -> WorkerBuilder {
-    parameter_server::Worker::builder(id).timeout(PATIENCE).connect_timeout(PATIENCE)
+    parameter_server::Worker::builder(id).encrypt(false).timeout(PATIENCE).connect_timeout(PATIENCE)
 }
 
 /// Servers in this process.
@@ -69,7 +70,7 @@ impl Job {
     }
 
     fn reader(&self) -> Reader {
-        Reader::builder().timeout(PATIENCE).open(self.store.clone()).unwrap()
+        Reader::builder().encrypt(false).timeout(PATIENCE).open(self.store.clone()).unwrap()
     }
 
     fn open(&self, builder: WorkerBuilder) -> Worker {

@@ -35,13 +35,13 @@ pub struct Options {
     /// Keeps jobs apart in one store [default: ALLHANDS_JOB, else on one node a fresh name]
     #[arg(long, value_name = "NAME")]
     job: Option<String>,
-    /// How many machines run this command. More than one needs a store and ALLHANDS_SECRET.
+    /// How many machines run this command. More than one needs --store, and --job or --listen.
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = count())]
     nodes: usize,
     /// Which of the machines this is, from 0.
     #[arg(long, value_name = "K")]
     node_rank: Option<usize>,
-    /// Encrypt all TCP traffic between ranks, and between launchers, with TLS.
+    /// Encrypt TCP traffic within a host too. Between hosts it is encrypted by default.
     #[arg(long)]
     encrypt: bool,
     /// How often to start the whole job again after a failure.
@@ -122,7 +122,8 @@ struct Failure {
 struct Venue {
     store: String,
     job: String,
-    secret: String,
+    /// With none, the ranks and the launchers find a key as any job does.
+    secret: Option<String>,
     _server: Option<allhands::rendezvous::Server>,
 }
 
@@ -133,27 +134,35 @@ impl Venue {
         let given = |value: &Option<String>| value.clone().filter(|text| !text.trim().is_empty());
         let store = given(&options.store).or_else(|| setting("ALLHANDS_STORE"));
         let job = given(&options.job).or_else(|| setting("ALLHANDS_JOB"));
-        let secret = setting("ALLHANDS_SECRET");
         if nodes > 1 {
             ensure!(options.node_rank.is_some(), "--nodes needs --node-rank: which node is this?");
             ensure!(store.is_some(), "--nodes needs --store: a URL or folder that all can reach");
+            // The other nodes need not repeat node 0's --listen, and meet nobody if it has refused.
+            let is_http = store.as_ref().is_some_and(|url| url.to_lowercase().contains("http://"));
+            let has_own_store = is_http && (options.listen.is_some() || node > 0);
             ensure!(
-                secret.is_some(),
-                "--nodes needs the same ALLHANDS_SECRET on every node, to keep strangers out; \
-                 make one with `openssl rand -hex 32`"
+                job.is_some() || has_own_store,
+                "--nodes needs --job, a name that no other job in that store has; \
+                 or let node 0 serve a store of the job's own, with --listen"
             );
         }
-        let secret = secret.map_or_else(random::<32>, Ok)?;
+        let secret = match store::secret()? {
+            None if nodes == 1 => Some(random::<32>()?),
+            given => given,
+        };
         let job = match job {
             Some(job) => job,
             None if nodes > 1 => "default".to_owned(),
             None => format!("run-{}", random::<8>()?),
         };
-        let serve = |address| store::serve(address, Some(&secret));
+        let serve = |address| {
+            let key = secret.clone().map_or_else(store::home_key, Ok)?;
+            store::serve(address, Some(&key))
+        };
         let (store, _server) = match store {
             Some(store) => {
                 // Better one message here than the same from every rank.
-                allhands::rendezvous::open(store.trim(), Some(&secret))?;
+                allhands::rendezvous::open(store.trim(), secret.as_deref())?;
                 (
                     store.trim().to_owned(),
                     options.listen.filter(|_| node == 0).map(serve).transpose()?,
@@ -173,9 +182,9 @@ impl Venue {
             ("ALLHANDS_SIZE", layout.size.to_string()),
             ("ALLHANDS_STORE", self.store.clone()),
             ("ALLHANDS_JOB", self.job.clone()),
-            ("ALLHANDS_SECRET", self.secret.clone()),
             ("ALLHANDS_RESTARTS", layout.restarts.to_string()),
         ];
+        variables.extend(self.secret.clone().map(|secret| ("ALLHANDS_SECRET", secret)));
         variables.extend(options.min_ranks.map(|least| ("ALLHANDS_MIN_SIZE", least.to_string())));
         variables.extend(options.encrypt.then(|| ("ALLHANDS_ENCRYPT", "1".to_owned())));
         if options.nodes == 1 && setting("ALLHANDS_INTERFACE").is_none() {

@@ -72,7 +72,6 @@ impl Nodes {
         let builder = if options.encrypt { builder.encrypt(true) } else { builder };
         let mut group = builder
             .job(format!("{}{LAUNCHERS}", venue.job))
-            .secret(&venue.secret)
             .transport(Transport::Tcp)
             .timeout(CALL_TIMEOUT)
             .stragglers(false)

@@ -39,6 +39,7 @@ impl Scratch {
         command.args(args.split_whitespace()).current_dir(self.0.path()).stdin(Stdio::null());
         command.env_clear().envs(std::env::var_os("PATH").map(|path| ("PATH", path)));
         command.env("ALLHANDS", ALLHANDS).env("TMPDIR", self.0.path());
+        command.env("HOME", self.0.path());
         command.env("ALLHANDS_INTERFACE", "lo");
         command
     }

@@ -25,16 +25,19 @@ fn ranks_form_a_group_through_the_launchers_store_or_a_folder() {
 #[test]
 fn each_job_gets_a_fresh_secret_unless_it_is_given_one() {
     let scratch = Scratch::new();
-    let secret = |given: &str| {
+    let secret = |given: Option<&str>| {
         let mut command = scratch.run("-n 2 --no-prefix", "echo $ALLHANDS_SECRET");
-        let output = expect(0, command.env("ALLHANDS_SECRET", given));
+        let output = expect(0, command.envs(given.map(|given| ("ALLHANDS_SECRET", given))));
         let lines = output.sorted_lines();
         assert_eq!(lines[0], lines[1]);
         lines[0].to_owned()
     };
-    assert_eq!(secret("").len(), 64);
-    assert_ne!(secret(""), secret(""));
-    assert_eq!(secret("mine"), "mine");
+    assert_eq!(secret(None).len(), 64);
+    assert_ne!(secret(None), secret(None));
+    assert_eq!(secret(Some("mine")), "mine");
+    for args in ["run -n 1 true", "store --listen 0"] {
+        expect(1, scratch.allhands(args).env("ALLHANDS_SECRET", "")).assert_says("is blank");
+    }
 }
 
 #[test]
@@ -204,7 +207,8 @@ fn mistakes_are_refused_with_their_cause() {
         ("-n 2 --nodes 2 --store s true", 1, "--node-rank"),
         ("-n 2 --nodes 2 --node-rank 2 --store s true", 1, "not below --nodes"),
         ("-n 2 --nodes 2 --node-rank 0 true", 1, "--store"),
-        ("-n 2 --nodes 2 --node-rank 0 --store s true", 1, "ALLHANDS_SECRET"),
+        ("-n 2 --nodes 2 --node-rank 0 --store s true", 1, "--job"),
+        ("-n 2 --nodes 2 --node-rank 0 --store http://127.0.0.1:1 true", 1, "--job"),
     ] {
         expect(status, &mut Scratch::new().allhands(&format!("run {args}"))).assert_says(cause);
     }

@@ -154,6 +154,15 @@ impl Backend for Cloud {
         if_present(self.store().await?.delete(&self.path(name)).await).map(drop)
     }
 
+    /// A bucket is private unless our requests go unsigned, as those to a public one do.
+    fn has_private_values(&self) -> bool {
+        let is_on = |value: &str| ["1", "true", "on", "yes", "y"].contains(&&*value.to_lowercase());
+        !self
+            .variables
+            .iter()
+            .any(|(name, value)| name.ends_with("_SKIP_SIGNATURE") && is_on(value))
+    }
+
     fn secrets(&self) -> Vec<String> {
         let is_secret =
             |name: &str| ["_KEY", "_TOKEN", "_SECRET"].iter().any(|end| name.ends_with(end));

@@ -5,6 +5,7 @@
 
 #[cfg(feature = "hdfs")]
 pub(crate) mod native;
+mod private;
 #[cfg(feature = "webhdfs")]
 pub(crate) mod web;
 
@@ -12,6 +13,9 @@ use url::Url;
 
 use crate::error::{Result, StoreError, StoreErrorKind, excerpt};
 use crate::open::decode;
+
+/// The mode of a file that holds no key. A folder that we make keeps other users from it.
+const READABLE: u32 = 0o644;
 
 /// The URL's folder, with no slash at the end.
 fn folder(url: &Url) -> Result<String> {

@@ -7,13 +7,15 @@ use async_trait::async_trait;
 use bytes::Bytes;
 use hdfs_native::{Client, ClientBuilder, HdfsError, WriteOptions};
 use tokio::runtime::{self, Runtime};
+use tokio::sync::OnceCell;
 use tokio::task::JoinSet;
 use url::Url;
 
+use super::private::{self, NameNode, Status};
 use crate::backend::Backend;
 use crate::error::{Result, StoreError, StoreErrorKind};
 use crate::name;
-use crate::os::spawn_quiet;
+use crate::os::{self, spawn_quiet};
 use crate::store::{MAX_VALUE, check_length};
 
 /// hdfs-native shares DataNode connections across the whole process, and a connection hangs while
@@ -37,6 +39,8 @@ pub(crate) struct Hdfs {
     /// A NameNode, a name service, or nothing for the configuration's default.
     cluster: String,
     user: Option<String>,
+    /// The user that owns what we create.
+    known_as: OnceCell<String>,
     folder: String,
 }
 
@@ -48,7 +52,12 @@ impl Hdfs {
         }
         let cluster =
             format!("hdfs://{}/", &url[url::Position::BeforeHost..url::Position::AfterPort]);
-        Ok(Self { cluster, user: super::user(&url)?, folder: super::folder(&url)? })
+        Ok(Self {
+            cluster,
+            user: super::user(&url)?,
+            known_as: OnceCell::new(),
+            folder: super::folder(&url)?,
+        })
     }
 
     fn path(&self, name: &str) -> String {
@@ -74,15 +83,14 @@ impl Hdfs {
         let outcome = task.join_next().await.expect("the set holds a task");
         outcome.map_err(StoreError::unavailable)?.map_err(classify)
     }
-}
 
-#[async_trait]
-impl Backend for Hdfs {
-    async fn write(&self, name: &str, value: &[u8]) -> Result<()> {
+    async fn write_with_mode(&self, name: &str, value: &[u8], mode: u32) -> Result<()> {
+        self.make_folder("").await?;
         let (temporary, path) = (self.path(&name::temporary()), self.path(name));
         let value = Bytes::copy_from_slice(value);
         self.run(|client| async move {
-            let mut file = client.create(&temporary, WriteOptions::default()).await?;
+            let mut file =
+                client.create(&temporary, WriteOptions::default().permission(mode)).await?;
             let publish = async {
                 file.write_bytes(value).await?;
                 file.close().await?;
@@ -96,16 +104,19 @@ impl Backend for Hdfs {
         })
         .await
     }
+}
+
+#[async_trait]
+impl Backend for Hdfs {
+    async fn write(&self, name: &str, value: &[u8]) -> Result<()> {
+        self.write_with_mode(name, value, super::READABLE).await
+    }
 
     async fn read(&self, name: &str, _hold: Duration) -> Result<Option<Vec<u8>>> {
         let path = self.path(name);
         let read = |client: Client| async move {
-            match client.read(&path).await {
-                Ok(mut file) => Ok(Some(Vec::from(file.read_bytes(MAX_VALUE + 1).await?))),
-                Err(HdfsError::FileNotFound(_)) => Ok(None),
-                Err(HdfsError::RPCError(class, _)) if super::means_absent(&class) => Ok(None),
-                Err(error) => Err(error),
-            }
+            let Some(mut file) = if_present(client.read(&path).await)? else { return Ok(None) };
+            Ok(Some(Vec::from(file.read_bytes(MAX_VALUE + 1).await?)))
         };
         let value = self.run(read).await?;
         check_length(value.as_ref().map_or(0, Vec::len) as u64).map(|()| value)
@@ -114,6 +125,45 @@ impl Backend for Hdfs {
     async fn remove(&self, name: &str) -> Result<()> {
         let path = self.path(name);
         self.run(|client| async move { client.delete(&path, false).await.map(drop) }).await
+    }
+
+    fn has_private_values(&self) -> bool {
+        true
+    }
+
+    async fn write_private(&self, name: &str, value: &[u8]) -> Result<()> {
+        self.write_with_mode(name, value, os::OWNER_ONLY).await
+    }
+
+    async fn read_private(&self, name: &str, _hold: Duration) -> Result<Option<Vec<u8>>> {
+        private::read(self, &self.known_as, name).await
+    }
+}
+
+#[async_trait]
+impl NameNode for Hdfs {
+    async fn status(&self, name: &str) -> Result<Option<Status>> {
+        let path = self.path(name);
+        let found = self.run(|client| async move { if_present(client.get_file_info(&path).await) });
+        Ok(found.await?.map(|file| Status {
+            owner: file.owner,
+            mode: file.permission.into(),
+            modified_ms: file.modification_time,
+        }))
+    }
+
+    async fn make_folder(&self, name: &str) -> Result<()> {
+        let path = self.path(name);
+        self.run(|client| async move { client.mkdirs(&path, os::OWNER_ONLY_FOLDER, true).await })
+            .await
+    }
+}
+
+fn if_present<T>(outcome: hdfs_native::Result<T>) -> hdfs_native::Result<Option<T>> {
+    match outcome {
+        Err(HdfsError::FileNotFound(_)) => Ok(None),
+        Err(HdfsError::RPCError(class, _)) if super::means_absent(&class) => Ok(None),
+        other => other.map(Some),
     }
 }
 

@@ -7,12 +7,14 @@ use async_trait::async_trait;
 use reqwest::header::{CONTENT_LENGTH, CONTENT_TYPE, LOCATION};
 use reqwest::{Method, StatusCode};
 use serde_json::Value;
+use tokio::sync::OnceCell;
 use url::{Url, form_urlencoded};
 
+use super::private::{self, NameNode, Status};
 use crate::backend::Backend;
 use crate::error::{Result, StoreError, StoreErrorKind};
 use crate::http::client::{Direct, Reply, send};
-use crate::{name, open};
+use crate::{name, open, os};
 
 /// Hadoop 3's ports.
 const DEFAULT_PORT: u16 = 9870;
@@ -28,6 +30,8 @@ pub(crate) struct WebHdfs {
     folder: String,
     user: Option<String>,
     token: Option<String>,
+    /// The user that owns what we create.
+    known_as: OnceCell<String>,
 }
 
 impl WebHdfs {
@@ -60,6 +64,7 @@ impl WebHdfs {
             folder,
             user,
             token,
+            known_as: OnceCell::new(),
         })
     }
 
@@ -107,7 +112,8 @@ impl WebHdfs {
     async fn ask(&self, method: Method, url: Url, data: &[u8]) -> Result<Option<Vec<u8>>> {
         let reply = self.request(method.clone(), url.clone(), &[]).await?;
         if reply.status != StatusCode::TEMPORARY_REDIRECT {
-            if reply.status.is_success() && (method == Method::GET || !data.is_empty()) {
+            let reads = url.query_pairs().any(|(name, value)| name == "op" && value == "OPEN");
+            if reply.status.is_success() && (reads || !data.is_empty()) {
                 return Err(StoreError::invalid(format!(
                     "the server did not redirect to a DataNode{NO_HTTPFS}"
                 )));
@@ -137,15 +143,14 @@ impl WebHdfs {
         }
         send(request.body(data.to_vec())).await
     }
-}
 
-#[async_trait]
-impl Backend for WebHdfs {
-    async fn write(&self, name: &str, value: &[u8]) -> Result<()> {
+    async fn write_with_mode(&self, name: &str, value: &[u8], mode: u32) -> Result<()> {
+        self.make_folder("").await?;
         let (temporary, destination) = (name::temporary(), format!("{}/{name}", self.folder));
         let publish = async {
-            self.call(Method::PUT, &temporary, &[("op", "CREATE"), ("overwrite", "true")], value)
-                .await?;
+            let mode = format!("{mode:o}");
+            let create = [("op", "CREATE"), ("overwrite", "true"), ("permission", &mode)];
+            self.call(Method::PUT, &temporary, &create, value).await?;
             let rename =
                 [("op", "RENAME"), ("destination", &destination), ("renameoptions", "OVERWRITE")];
             match self.call(Method::PUT, &temporary, &rename, &[]).await? {
@@ -162,6 +167,13 @@ impl Backend for WebHdfs {
         }
         outcome
     }
+}
+
+#[async_trait]
+impl Backend for WebHdfs {
+    async fn write(&self, name: &str, value: &[u8]) -> Result<()> {
+        self.write_with_mode(name, value, super::READABLE).await
+    }
 
     async fn read(&self, name: &str, _hold: Duration) -> Result<Option<Vec<u8>>> {
         self.call(Method::GET, name, &[("op", "OPEN")], &[]).await
@@ -171,11 +183,47 @@ impl Backend for WebHdfs {
         self.call(Method::DELETE, name, &[("op", "DELETE")], &[]).await.map(drop)
     }
 
+    fn has_private_values(&self) -> bool {
+        true
+    }
+
+    async fn write_private(&self, name: &str, value: &[u8]) -> Result<()> {
+        self.write_with_mode(name, value, os::OWNER_ONLY).await
+    }
+
+    async fn read_private(&self, name: &str, _hold: Duration) -> Result<Option<Vec<u8>>> {
+        private::read(self, &self.known_as, name).await
+    }
+
     fn secrets(&self) -> Vec<String> {
         let spellings = |token: &String| {
             [token.clone(), form_urlencoded::byte_serialize(token.as_bytes()).collect()]
         };
         self.token.iter().flat_map(spellings).collect()
+    }
+}
+
+#[async_trait]
+impl NameNode for WebHdfs {
+    async fn status(&self, name: &str) -> Result<Option<Status>> {
+        let reply = self.call(Method::GET, name, &[("op", "GETFILESTATUS")], &[]).await?;
+        let parse = |body: Vec<u8>| {
+            let file = &json(&body)["FileStatus"];
+            Some(Status {
+                owner: file["owner"].as_str()?.to_owned(),
+                mode: u32::from_str_radix(file["permission"].as_str()?, 8).ok()?,
+                modified_ms: file["modificationTime"].as_u64()?,
+            })
+        };
+        let malformed = || StoreError::invalid("the server gave no file's status");
+        reply.map(|body| parse(body).ok_or_else(malformed)).transpose()
+    }
+
+    async fn make_folder(&self, name: &str) -> Result<()> {
+        let mode = format!("{:o}", os::OWNER_ONLY_FOLDER);
+        self.call(Method::PUT, name, &[("op", "MKDIRS"), ("permission", &mode)], &[])
+            .await
+            .map(drop)
     }
 }
 

@@ -22,6 +22,9 @@ const UPLOAD_BYTES: usize = 64 << 20;
 const UPLOAD_TIMEOUT: Duration = Duration::from_secs(30);
 const LONGEST_POLL: Duration = Duration::from_secs(60);
 
+const WRONG_KEY: &str =
+    "the store has another key; set the same ALLHANDS_SECRET for it and for every rank";
+
 type Answer = Response<Full<Bytes>>;
 
 pub(crate) struct Service {
@@ -46,8 +49,7 @@ impl Service {
         on_admit: impl FnOnce(),
     ) -> Answer {
         if !self.admits(request.headers()) {
-            let mut answer =
-                reply(StatusCode::UNAUTHORIZED, "ALLHANDS_SECRET must be the same as the store's");
+            let mut answer = reply(StatusCode::UNAUTHORIZED, WRONG_KEY);
             answer.headers_mut().insert(WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"));
             return answer;
         }

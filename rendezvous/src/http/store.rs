@@ -1,5 +1,6 @@
 //! The client of the HTTP store.
 
+use std::sync::OnceLock;
 use std::time::Duration;
 
 use async_trait::async_trait;
@@ -8,14 +9,17 @@ use reqwest::header::CONTENT_LENGTH;
 use reqwest::{Method, RequestBuilder, StatusCode};
 use url::Url;
 
-use super::client::{Direct, send};
+use super::client::{Direct, Reply, send};
 use crate::backend::Backend;
 use crate::error::{Result, StoreError};
+use crate::key_file;
 
 pub(crate) struct Http {
     client: Direct,
     scope: Url,
     token: Option<String>,
+    /// The token of the key in the user's home folder, if that is what the server takes.
+    home_token: OnceLock<String>,
 }
 
 impl Http {
@@ -30,32 +34,71 @@ impl Http {
         };
         scope.set_path(&path);
         // A user in the URL becomes basic authentication, which takes the same header.
-        let secret = secret.filter(|_| scope.username().is_empty() && scope.password().is_none());
-        let token = secret.map(|secret| hex::encode(super::token(secret).finalize().into_bytes()));
-        Ok(Self { client: Direct::new(scope.scheme() == "https"), scope, token })
+        let token = secret.filter(|_| !has_user(&scope)).map(token);
+        let client = Direct::new(scope.scheme() == "https");
+        Ok(Self { client, scope, token, home_token: OnceLock::new() })
     }
 
-    async fn request(&self, method: Method, name: &str) -> Result<RequestBuilder> {
-        let request = self.client.get().await?.request(method, format!("{}/{name}", self.scope));
-        Ok(self.token.iter().fold(request, RequestBuilder::bearer_auth))
+    /// Makes a request, to which `complete` adds its headers and its body.
+    async fn request(
+        &self,
+        method: Method,
+        name: &str,
+        complete: impl Fn(RequestBuilder) -> RequestBuilder,
+    ) -> Result<Reply> {
+        let client = self.client.get().await?;
+        let attempt = |token: Option<&String>| {
+            let request = client.request(method.clone(), format!("{}/{name}", self.scope));
+            send(complete(token.into_iter().fold(request, RequestBuilder::bearer_auth)))
+        };
+        if let Some(token) = self.home_token.get() {
+            return attempt(Some(token)).await;
+        }
+        let reply = attempt(self.token.as_ref()).await?;
+        if reply.status != StatusCode::UNAUTHORIZED || has_user(&self.scope) {
+            return Ok(reply);
+        }
+        // `allhands store` with no secret asks for the key in its user's home folder.
+        let read_key = || key_file::read(&key_file::in_home()?);
+        match tokio::task::spawn_blocking(read_key).await {
+            Ok(Ok(key)) => {
+                let home_token = token(&key);
+                let reply = attempt(Some(&home_token)).await?;
+                if reply.status != StatusCode::UNAUTHORIZED {
+                    let _ = self.home_token.set(home_token);
+                }
+                Ok(reply)
+            }
+            _ => Ok(reply),
+        }
     }
+}
+
+fn has_user(url: &Url) -> bool {
+    !url.username().is_empty() || url.password().is_some()
+}
+
+fn token(secret: &str) -> String {
+    hex::encode(super::token(secret).finalize().into_bytes())
 }
 
 #[async_trait]
 impl Backend for Http {
     async fn write(&self, name: &str, value: &[u8]) -> Result<()> {
         // Plain servers need the length even of an empty body.
-        let request = self.request(Method::PUT, name).await?.header(CONTENT_LENGTH, value.len());
-        let reply = send(request.body(value.to_vec())).await?;
+        let with_value = |request: RequestBuilder| {
+            request.header(CONTENT_LENGTH, value.len()).body(value.to_vec())
+        };
+        let reply = self.request(Method::PUT, name, with_value).await?;
         if reply.status.is_success() { Ok(()) } else { Err(reply.refusal()) }
     }
 
     async fn read(&self, name: &str, hold: Duration) -> Result<Option<Vec<u8>>> {
-        let mut request = self.request(Method::GET, name).await?;
-        if hold.as_secs() > 0 {
-            request = request.header("prefer", format!("wait={}", hold.as_secs()));
-        }
-        let reply = send(request).await?;
+        let with_wait = |request: RequestBuilder| match hold.as_secs() {
+            0 => request,
+            seconds => request.header("prefer", format!("wait={seconds}")),
+        };
+        let reply = self.request(Method::GET, name, with_wait).await?;
         match reply.status {
             StatusCode::OK => Ok(Some(reply.body)),
             StatusCode::NOT_FOUND => Ok(None),
@@ -64,12 +107,16 @@ impl Backend for Http {
     }
 
     async fn remove(&self, name: &str) -> Result<()> {
-        let reply = send(self.request(Method::DELETE, name).await?).await?;
+        let reply = self.request(Method::DELETE, name, |request| request).await?;
         let gone = reply.status.is_success() || reply.status == StatusCode::NOT_FOUND;
         if gone { Ok(()) } else { Err(reply.refusal()) }
     }
 
+    fn has_private_values(&self) -> bool {
+        self.scope.password().is_some()
+    }
+
     fn secrets(&self) -> Vec<String> {
-        self.token.iter().cloned().collect()
+        self.token.iter().chain(self.home_token.get()).cloned().collect()
     }
 }

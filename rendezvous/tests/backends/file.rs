@@ -1,4 +1,5 @@
 use std::fs;
+use std::os::unix::fs::{PermissionsExt, symlink};
 
 use allhands_rendezvous::StoreErrorKind::Invalid;
 use allhands_rendezvous::{conformance, open, open_folder};
@@ -14,6 +15,36 @@ async fn conforms_in_an_absent_folder_and_leaves_nothing_behind() {
     conformance::check(&open_folder(&folder).unwrap()).await;
     assert_eq!(fs::read_dir(folder).unwrap().count(), 0);
     assert_eq!(fs::read_dir(root.path()).unwrap().count(), 1);
+}
+
+#[tokio::test]
+async fn files_are_as_private_as_their_folder_and_private_values_always_are() {
+    let root = tempdir().unwrap();
+    let mode = |name| fs::metadata(root.path().join(name)).unwrap().permissions().mode() & 0o777;
+    let store = open_folder(root.path().join("a/b")).unwrap();
+    store.set("key", b"1").await.unwrap();
+    assert_eq!(["a", "a/b", "a/b/key"].map(mode), [0o700, 0o700, 0o600]);
+
+    fs::set_permissions(root.path().join("a/b"), fs::Permissions::from_mode(0o750)).unwrap();
+    // The user's umask still applies.
+    fs::write(root.path().join("usual"), "").unwrap();
+    store.set("key", b"1").await.unwrap();
+    assert_eq!(mode("a/b/key"), 0o640 & mode("usual"));
+    let private = store.private_view().unwrap();
+    private.set("key", b"1").await.unwrap();
+    assert_eq!(mode("a/b/key"), 0o600);
+    conformance::check(&private).await;
+}
+
+#[tokio::test]
+async fn a_link_or_a_file_that_others_can_change_is_no_private_value() {
+    let root = tempdir().unwrap();
+    let store = open_folder(&root).unwrap().private_view().unwrap();
+    store.set("key", b"1").await.unwrap();
+    symlink("key", root.path().join("link")).unwrap();
+    fails(store.get("link").await, Invalid, &["symbolic link"]);
+    fs::set_permissions(root.path().join("key"), fs::Permissions::from_mode(0o660)).unwrap();
+    assert_eq!(store.get("key").await.unwrap(), None);
 }
 
 #[tokio::test]

@@ -19,6 +19,32 @@ async fn only_the_owner_may_write(url: &str) {
     fails(store.set("owned", b"2").await, Denied, &["Permission denied", "stranger"]);
 }
 
+/// "tester" is the superuser, whom no permission stops, so only our own check can refuse it a file.
+async fn private_values_are_for_their_owner_alone(url: &str) {
+    let protocol = url.split(':').next().unwrap();
+    let folder = format!("/shared-{protocol}");
+    let make = format!("http://127.0.0.1:29870/webhdfs/v1{folder}?op=MKDIRS&permission=777");
+    let curl = ["--fail", "--silent", "--noproxy", "*", "-X", "PUT", &(make + "&user.name=tester")];
+    assert!(std::process::Command::new("curl").args(curl).output().unwrap().status.success());
+    let url = url.replace("/allhands tests", &folder);
+    let shared = |user: &str| open(&url.replace("tester@", &format!("{user}@")), None).unwrap();
+    let private = |user| shared(user).private_view().unwrap();
+
+    private("ada").set("key", b"1").await.unwrap();
+    assert_eq!(private("ada").get("key").await.unwrap().unwrap(), b"1");
+    assert_eq!(private("ada").get("absent").await.unwrap(), None);
+    fails(shared("eve").get("key").await, Denied, &["Permission denied"]);
+    for other in ["eve", "tester"] {
+        fails(private(other).get("key").await, Denied, &["another user (ada)", "ALLHANDS_SECRET"]);
+    }
+    shared("ada").set("key", b"2").await.unwrap();
+    assert_eq!(shared("eve").get("key").await.unwrap().unwrap(), b"2");
+
+    let in_new_folder = |user| open(&format!("{url}/new").replace("tester@", user), None).unwrap();
+    in_new_folder("ada@").set("key", b"1").await.unwrap();
+    fails(in_new_folder("eve@").get("key").await, Denied, &["Permission denied"]);
+}
+
 async fn a_file_is_no_folder(url: &str) {
     open(url, None).unwrap().set("file", b"1").await.unwrap();
     fails(
@@ -35,6 +61,12 @@ mod hdfs {
     #[ignore = "needs .ci/services/hdfs"]
     async fn conforms() {
         conforms_at(HDFS).await;
+    }
+
+    #[tokio::test]
+    #[ignore = "needs .ci/services/hdfs"]
+    async fn keeps_private_values_private() {
+        private_values_are_for_their_owner_alone(HDFS).await;
     }
 
     #[tokio::test]
@@ -112,6 +144,12 @@ mod webhdfs {
     #[ignore = "needs .ci/services/hdfs"]
     async fn conforms() {
         conforms_at(WEBHDFS).await;
+    }
+
+    #[tokio::test]
+    #[ignore = "needs .ci/services/hdfs"]
+    async fn keeps_private_values_private() {
+        private_values_are_for_their_owner_alone(WEBHDFS).await;
     }
 
     #[tokio::test]

@@ -8,6 +8,7 @@ mod nesting;
 #[cfg(test)]
 mod tests;
 
+use crate::runtime::private_folder;
 use crate::types::error::{Error, ErrorKind};
 use allhands_transports::host;
 use std::{fs, process};
@@ -310,6 +311,17 @@ impl Family {
 }
 
 impl Launch {
+    /// For a job that nothing has named. Across hosts MPICH offers neither a store nor an id, so two
+    /// of its launches in one store could take each other's ranks.
+    pub fn refuse_nameless(&self) -> crate::Result<()> {
+        if self.family.starts_with("MPICH") && self.size > 1 && !self.all_local {
+            let text = "MPICH gives a job that spans hosts no id: set ALLHANDS_JOB to a name that \
+                        no other job in the store has";
+            return Err(Error::new(ErrorKind::Setting, text));
+        }
+        Ok(())
+    }
+
     /// Meets at a store that rank 0, which runs on `host`, serves.
     fn meet_at_rank_zero(&mut self, host: &str, port: u16) {
         // Ranks on one host listen on loopback alone, wherever the host's name points.
@@ -327,8 +339,9 @@ impl Launch {
 
     /// Meets in this user's folder on this host.
     fn meet_locally(&mut self, variables: &Variables) -> Outcome<()> {
-        let (temporary, home) = (variables.get("TMPDIR"), variables.get("HOME"));
-        self.store = Some(local::folder(temporary.as_deref().unwrap_or("/tmp"), home.as_deref())?);
+        let folder = private_folder::make(|name| variables.get(name))
+            .map_err(|error| format!("{error}; {NO_STORE}"))?;
+        self.store = Some(folder.to_string_lossy().into_owned());
         Ok(())
     }
 }

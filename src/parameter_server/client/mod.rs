@@ -16,7 +16,7 @@ use tokio::time::sleep;
 
 use self::heartbeat::Heartbeat;
 use super::clock::AwakeClock;
-use super::wire::{self, Asked, Preamble, Purpose, Query, Record, Reply, Socket, Terms};
+use super::wire::{self, Asked, Preamble, Purpose, Query, Reply, Socket, Terms};
 use super::{arrays, whereabouts};
 use crate::rendezvous::{Backoff, Store, retry};
 use crate::runtime::{Contact, DialError, Endpoint, Id, frame};
@@ -88,9 +88,8 @@ impl Caller {
             let Reply::Welcome { terms, silence, whereabouts, key } = reply else {
                 return Err(wire::unexpected_reply());
             };
-            let wanted =
-                self.settings.guarded_job().map(|job| Record::key(job, self.group, server));
-            if let Some(wanted) = wanted.filter(|wanted| *wanted != key) {
+            let wanted = wire::record_name(&self.settings.job, self.group, server);
+            if wanted != key {
                 let text = format!(
                     "the record {wanted:?} leads to the server of {key:?}, so it has been tampered with"
                 );
@@ -115,9 +114,9 @@ impl Caller {
     }
 
     async fn record(&self, server: usize, deadline: Duration) -> Result<Option<Contact>> {
-        let key = Record::key(&self.settings.job, self.group, server);
+        let key = wire::record_name(&self.settings.job, self.group, server);
         let record = self.clock.by(deadline, |end| retry(end, || self.store.get(&key))).await?;
-        Ok(record.and_then(|bytes| Record::decode(&bytes)).map(|record| record.contact))
+        Ok(record.and_then(|bytes| self.endpoint.read_record(&bytes)))
     }
 
     /// Gives the server's contact, a link for heartbeats, and its reply to the greeting.

@@ -35,10 +35,10 @@ impl Host {
     ) -> Result<(Reply, Values)> {
         check_place(&self.site.attendance(), worker, query.asked.session)?;
         let reply = match &query.asked.request {
-            Query::Status => Reply::Status(self.status()),
+            Query::Status => Reply::Status(self.status().into()),
             Query::Join(epoch) => {
                 let joining = self.site.runtime.spawn(self.clone().join(epoch.clone()));
-                Reply::Status(joining.await.map_err(io::Error::other)??)
+                Reply::Status(joining.await.map_err(io::Error::other)??.into())
             }
             Query::Peer { .. } => peers::answer(self, query).await.map(|()| Reply::Done)?,
             _ => {

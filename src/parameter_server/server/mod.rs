@@ -30,9 +30,9 @@ use super::client::Caller;
 use super::clock::AwakeClock;
 use super::rule::{Rule, Rules};
 use super::threads::{RequestThreads, on_disk};
-use super::wire::{self, GUEST, Groups, Record, Terms};
+use super::wire::{self, GUEST, Groups, Terms};
 use crate::rendezvous::{Store, retry};
-use crate::runtime::{self, Endpoint, Runtime, frame};
+use crate::runtime::{self, DialError, Endpoint, JobKey, Runtime};
 use crate::stragglers::Report;
 use crate::types::settings::{FOREVER, Secret, Settings, TlsFiles};
 use crate::{Error, ErrorKind, IntoStore, Result};
@@ -236,12 +236,12 @@ impl<S> ServerBuilder<S> {
         self.set(|settings| settings.job = job.into())
     }
 
-    /// The secret that every worker must prove.
+    /// The secret that every worker must prove, as for [`Builder::secret`](crate::Builder::secret).
     pub fn secret(self, secret: impl Into<String>) -> Self {
         self.set(|settings| settings.secret = Some(Secret(secret.into())))
     }
 
-    /// Encrypts every connection, as [`Builder::encrypt`](crate::Builder::encrypt) does.
+    /// Encrypts every connection or none, as [`Builder::encrypt`](crate::Builder::encrypt) does.
     pub fn encrypt(self, on: bool) -> Self {
         self.set(|settings| settings.encrypt = Some(on))
     }
@@ -333,8 +333,8 @@ impl ServerBuilder<Server> {
         let Self { setup, settings, restore, .. } = self;
         let settings = settings?;
         setup.check(&settings)?;
-        let (store, background) =
-            (store.into_store(settings.secret())?, Runtime::start(&settings, true)?);
+        let (key, store) = JobKey::choose(&settings, store.into_store(settings.secret())?)?;
+        let background = Runtime::start(&settings, key, true)?;
         let (endpoint, threads) =
             (background.endpoint().clone(), RequestThreads::start(setup.threads)?);
         let (clock, session) = (AwakeClock::start(endpoint.runtime()), runtime::random()?);
@@ -387,18 +387,15 @@ async fn announce(
 ) -> Result<()> {
     const MOMENT: Duration = Duration::from_secs(1);
 
-    let key = Record::key(&site.settings.job, site.terms.groups.own, site.index);
+    let key = wire::record_name(&site.settings.job, site.terms.groups.own, site.index);
     let earlier = retry(deadline, || store.get(&key)).await?;
-    let earlier = earlier.and_then(|bytes| Record::decode(&bytes));
+    let earlier = earlier.and_then(|bytes| endpoint.read_record(&bytes));
     // It is this server's own if an attempt got through and its answer did not.
-    if let Some(Record { contact }) = earlier.filter(|it| it.contact.id != endpoint.contact().id) {
+    if let Some(contact) = earlier.filter(|it| it.id != endpoint.contact().id) {
         // A server that was just dropped takes a moment to stop.
         let since = Instant::now();
-        while endpoint
-            .dial(&contact, wire::service(&contact), 0, Instant::now() + MOMENT)
-            .await
-            .is_ok()
-        {
+        let dial = || endpoint.dial(&contact, wire::service(&contact), 0, Instant::now() + MOMENT);
+        while let Ok(_) | Err(DialError::Incompatible(_)) = dial().await {
             if since.elapsed() > 2 * MOMENT {
                 let job = &site.settings.job;
                 let text = format!("job {job:?} has that server already; set ALLHANDS_JOB");
@@ -407,7 +404,7 @@ async fn announce(
             tokio::time::sleep(MOMENT / 20).await;
         }
     }
-    let record = frame::encode(&Record { contact: endpoint.contact().clone() })?;
+    let record = endpoint.record();
     Ok(retry(deadline, || store.set(&key, &record)).await?)
 }
 

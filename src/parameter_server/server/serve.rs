@@ -17,7 +17,7 @@ use super::saving::Save;
 use super::table::Values;
 use crate::parameter_server::attendance::Presence;
 use crate::parameter_server::wire::{
-    self, Asked, GUEST, PeerMessage, Purpose, Query, Record, Reply, Socket,
+    self, Asked, GUEST, PeerMessage, Purpose, Query, Reply, Socket,
 };
 use crate::parameter_server::{arrays, invalid, whereabouts};
 use crate::runtime::Incoming;
@@ -123,7 +123,7 @@ impl Host {
             Err(error) => return end_with(error, worker, &mut stream).await,
         };
         let (site, silence) = (&self.site, self.site.settings.liveness_timeout);
-        let key = Record::key(&site.settings.job, site.terms.groups.own, site.index);
+        let key = wire::record_name(&site.settings.job, site.terms.groups.own, site.index);
         let welcome =
             Reply::Welcome { terms: site.terms, silence, whereabouts: whereabouts(), key };
         // If this fails, so does the first read.

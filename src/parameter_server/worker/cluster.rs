@@ -46,7 +46,7 @@ fn is_upheaval(error: &Error) -> bool {
 
 async fn status(client: &Client, request: Query) -> Result<(&str, Status)> {
     match client.call(0, &request, Arrays::default()).await? {
-        Reply::Status(status) => Ok((&client.name, status)),
+        Reply::Status(status) => Ok((&client.name, *status)),
         _ => Err(wire::unexpected_reply()),
     }
 }

@@ -31,7 +31,7 @@ use super::clock::AwakeClock;
 use super::declaration::Shape;
 use super::wire::{GUEST, Query};
 use super::{Declaration, blocking};
-use crate::runtime::{self, Runtime};
+use crate::runtime::{self, JobKey, Runtime};
 use crate::types::settings::{FOREVER, Secret, Settings, TlsFiles};
 use crate::{Error, ErrorKind, IntoStore, Result};
 
@@ -87,7 +87,7 @@ impl<W> WorkerBuilder<W> {
         self.with(|settings| Settings { secret: Some(Secret(secret.into())), ..settings })
     }
 
-    /// Encrypts every connection, as [`Builder::encrypt`](crate::Builder::encrypt) does.
+    /// Encrypts every connection or none, as [`Builder::encrypt`](crate::Builder::encrypt) does.
     pub fn encrypt(self, on: bool) -> Self {
         self.with(|settings| Settings { encrypt: Some(on), ..settings })
     }
@@ -130,8 +130,8 @@ impl<W> WorkerBuilder<W> {
         if self.id.is_some_and(|id| id >= GUEST) {
             return Err(Error::new(ErrorKind::Setting, format!("there is no worker {worker}")));
         }
-        let (store, background) =
-            (store.into_store(settings.secret())?, Runtime::start(&settings, false)?);
+        let (key, store) = JobKey::choose(&settings, store.into_store(settings.secret())?)?;
+        let background = Runtime::start(&settings, key, false)?;
         let (session, endpoint) =
             (u64::from_le_bytes(runtime::random()?), background.endpoint().clone());
         let clock = AwakeClock::start(endpoint.runtime());

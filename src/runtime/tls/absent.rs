@@ -1,4 +1,4 @@
-//! Without the `tls` feature, a job that asks for encryption is refused.
+//! Without the `tls` feature, a connection that would need encryption is refused.
 
 use crate::{
     Error, ErrorKind, Result,
@@ -7,13 +7,20 @@ use crate::{
 use allhands_transports::tls::Session;
 use std::io;
 
-pub(crate) enum Tls {}
+#[derive(Debug, thiserror::Error)]
+#[error(
+    "traffic between hosts is encrypted, but allhands was built without its `tls` feature; turn \
+     that on, or set ALLHANDS_ENCRYPT=0 on every rank"
+)]
+struct NotBuiltIn;
+
+pub(crate) struct Tls;
 
 impl Tls {
-    pub fn new(settings: &Settings, _listens: bool) -> Result<Option<Self>> {
+    pub fn new(settings: &Settings, _listens: bool) -> Result<Self> {
         let setting = match settings.protection()? {
-            Protection::Plain => return Ok(None),
-            Protection::Ephemeral => "ALLHANDS_ENCRYPT",
+            Protection::Plain | Protection::BetweenHosts => return Ok(Self),
+            Protection::Always => "ALLHANDS_ENCRYPT",
             Protection::Certified => "ALLHANDS_TLS_CERT",
         };
         let text = format!("{setting} is set, but allhands was built without its `tls` feature");
@@ -21,14 +28,14 @@ impl Tls {
     }
 
     pub fn dialler(&self) -> io::Result<Session> {
-        match *self {}
+        Err(io::Error::other(NotBuiltIn))
     }
 
     pub fn listener(&self) -> io::Result<Session> {
-        match *self {}
+        Err(io::Error::other(NotBuiltIn))
     }
 }
 
-pub(crate) fn refusal(_: &io::Error) -> Option<String> {
-    None
+pub(crate) fn refusal(error: &io::Error) -> Option<String> {
+    error.get_ref()?.downcast_ref::<NotBuiltIn>().map(NotBuiltIn::to_string)
 }

@@ -22,31 +22,57 @@ use rustls::{
     sign::{CertifiedKey, SingleCertAndKey},
     version::TLS13,
 };
-use std::{io, net::Ipv4Addr, sync::Arc};
+use std::{
+    io,
+    net::Ipv4Addr,
+    sync::{Arc, OnceLock},
+};
 use trust::Trust;
 
 /// What one runtime needs for either end of a session.
 pub(crate) struct Tls {
+    /// Without certificates this is made on first use, which never comes in a job on one host.
+    configs: OnceLock<Result<Configs, rustls::Error>>,
+}
+
+struct Configs {
     dialler: Arc<ClientConfig>,
     listener: Arc<ServerConfig>,
 }
 
 impl Tls {
-    /// `None` if the settings ask for no encryption.
-    pub fn new(settings: &Settings, listens: bool) -> Result<Option<Self>> {
-        let protection = settings.protection()?;
-        if protection == Protection::Plain {
-            return Ok(None);
+    /// Reads and checks the certificates, if the settings name any.
+    pub fn new(settings: &Settings, listens: bool) -> Result<Self> {
+        if settings.protection()? != Protection::Certified {
+            return Ok(Self { configs: OnceLock::new() });
         }
         let provider = Arc::new(provider());
-        let credentials = (protection == Protection::Certified)
-            .then(|| Credentials::load(&settings.tls, &provider, listens))
-            .transpose()?;
+        let credentials = Credentials::load(&settings.tls, &provider, listens)?;
         let failed = |error| Error::new(ErrorKind::System, format!("cannot set up TLS: {error}"));
-        Self::configure(provider, credentials).map(Some).map_err(failed)
+        let configs = Configs::new(provider, Some(credentials)).map_err(failed)?;
+        Ok(Self { configs: OnceLock::from(Ok(configs)) })
     }
 
-    fn configure(
+    pub fn dialler(&self) -> io::Result<Session> {
+        // No name is checked, and an address is not sent.
+        let nobody = ServerName::from(Ipv4Addr::UNSPECIFIED);
+        let tls = ClientConnection::new(self.configs()?.dialler.clone(), nobody);
+        tls.map(Session::new).map_err(io::Error::other)
+    }
+
+    pub fn listener(&self) -> io::Result<Session> {
+        let tls = ServerConnection::new(self.configs()?.listener.clone());
+        tls.map(Session::new).map_err(io::Error::other)
+    }
+
+    fn configs(&self) -> io::Result<&Configs> {
+        let configs = self.configs.get_or_init(|| Configs::new(provider().into(), None));
+        configs.as_ref().map_err(|error| io::Error::other(format!("cannot set up TLS: {error}")))
+    }
+}
+
+impl Configs {
+    fn new(
         provider: Arc<CryptoProvider>,
         credentials: Option<Credentials>,
     ) -> Result<Self, rustls::Error> {
@@ -82,17 +108,6 @@ impl Tls {
         dialler.resumption = Resumption::disabled();
         Ok(Self { dialler: dialler.into(), listener: listener.into() })
     }
-
-    pub fn dialler(&self) -> io::Result<Session> {
-        // No name is checked, and an address is not sent.
-        let nobody = ServerName::from(Ipv4Addr::UNSPECIFIED);
-        let tls = ClientConnection::new(self.dialler.clone(), nobody);
-        tls.map(Session::new).map_err(io::Error::other)
-    }
-
-    pub fn listener(&self) -> io::Result<Session> {
-        ServerConnection::new(self.listener.clone()).map(Session::new).map_err(io::Error::other)
-    }
 }
 
 /// The fastest cipher goes first, and X25519 stands alone. Given the choice, rustls takes P-384, which
@@ -123,7 +138,7 @@ mod tests {
 
     #[test]
     fn two_runtimes_exchange_keys_by_x25519() {
-        let tls = Tls::configure(provider().into(), None).unwrap();
+        let tls = Configs::new(provider().into(), None).unwrap();
         let nobody = ServerName::from(Ipv4Addr::UNSPECIFIED);
         let mut ends: [rustls::Connection; 2] = [
             ClientConnection::new(tls.dialler, nobody).unwrap().into(),

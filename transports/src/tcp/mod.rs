@@ -26,9 +26,6 @@ use std::{
 
 pub(crate) use queue::readable_only_with;
 
-/// Whether this system can tell that what was sent has left it.
-pub const SETTLES: bool = cfg!(any(target_os = "linux", target_vendor = "apple"));
-
 /// Up to this size, joining two slices is cheaper than a vectored system call. Such a short read
 /// also fetches this much, so that a backlog of short messages takes few calls.
 const JOINED: usize = 2048;
