@@ -151,8 +151,12 @@ fn read_private(path: &Path) -> io::Result<Option<Vec<u8>>> {
     let metadata = file.metadata()?;
     check_owner(&metadata)?;
     let value = contents(file, path)?;
-    // We write no file that others can change, so such a file is no value of ours.
-    Ok((os::mode(&metadata) & os::OTHERS_WRITE == 0).then_some(value))
+    // Others may have chosen the contents of a file that they can write. Where they can rename files,
+    // they could also put one here that this user has only copied, so it must look just like ours.
+    let folder = fs::metadata(path.parent().unwrap_or(path))?;
+    let others_can_rename = os::mode(&folder) & os::OTHERS_WRITE != 0;
+    let forbidden = if others_can_rename { os::GROUP_AND_OTHERS } else { os::OTHERS_WRITE };
+    Ok((os::mode(&metadata) & forbidden == 0).then_some(value))
 }
 
 fn contents(file: File, path: &Path) -> io::Result<Vec<u8>> {

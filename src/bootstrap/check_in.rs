@@ -99,7 +99,9 @@ async fn attend(
         let greeted = come_back(client, &contact, rank, &arrival).await;
         stream = greeted.ok_or_else(|| client.late(&broke, vec![0]))?.1;
     };
-    client.endpoint.keys.settle(key);
+    if let Some(key) = key {
+        client.endpoint.keys.receive(key);
+    }
     let seated = roster.members.len() == arrival.size && roster.members[rank] == arrival.member;
     seated
         .then_some(roster)
@@ -151,13 +153,20 @@ fn exited(rank: usize, process: &str) -> Error {
     Error::new(ErrorKind::Exited, text).blaming(vec![rank])
 }
 
+/// A process that has checked in, and waits for the roster.
+struct Guest {
+    /// Counts rank 0's connections, so that the end of an earlier one of this process is ignored.
+    connection: usize,
+    writer: WriteHalf,
+    ticket: Id,
+}
+
 /// Who has come, and what is wrong with them.
 struct Registrations {
     desk: Arc<Desk>,
     size: usize,
     members: BTreeMap<usize, Vec<Member>>,
-    /// The way back to each process, and the number of that connection.
-    guests: BTreeMap<Id, (usize, WriteHalf)>,
+    guests: BTreeMap<Id, Guest>,
     /// The ranks whose connections have broken at some time.
     broken: BTreeSet<usize>,
     complaint: Option<Error>,
@@ -253,14 +262,14 @@ async fn host(
     let (mut incoming, process) =
         (client.endpoint.tcp.open(client.service(CheckIn)), arrival.member.process());
     let meddled = AtomicBool::new(false);
+    let key = client.endpoint.keys.open_to_unkeyed();
+    let is_sealed = key.is_some();
     let mut outcome = tokio::select! {
         error = keep_record(client, &arrival, &meddled) => Err(error),
         () = receive(client, &mut incoming, &mut registrations, &process, namesake) => {
             registrations.conclude(client, meddled.load(Relaxed))
         }
     };
-    let key = client.endpoint.keys.sealed_key();
-    let is_sealed = key.is_some();
     let other = match &outcome {
         Err(error) if error.kind() == ErrorKind::Store => None,
         // The record stays, so that a second claimant of a rank learns that it has come too late.
@@ -280,16 +289,17 @@ async fn host(
     })?;
     // A rank that has gone is found out by the monitor.
     let guests = registrations.guests.values_mut();
-    join_all(guests.map(|(_, guest)| timeout(REPLY, guest.write_all(&reply)))).await;
+    join_all(guests.map(|guest| timeout(REPLY, guest.writer.write_all(&reply)))).await;
     if let Ok(roster) = &outcome {
         let formed = Formed {
             endpoint: client.endpoint.clone(),
             roster: roster.clone(),
             greeting: frame::encode(&process)?,
             welcome: reply,
+            tickets: registrations.guests.values().map(|guest| guest.ticket).collect(),
             is_sealed,
         };
-        tokio::spawn(timeout(client.settings.connect_timeout, formed.serve(incoming)));
+        tokio::spawn(formed.serve(incoming, client.settings.connect_timeout));
     }
     outcome
 }
@@ -358,7 +368,7 @@ async fn receive(
     namesake: impl Future<Output = Result<()>>,
 ) {
     let greet = async |(rank, mut stream): (usize, Connection)| {
-        let arrival: Arrival = frame::read(&mut stream).await.ok()?;
+        let arrival = Arrival::read(&mut stream).await?;
         frame::write(&mut stream, &process).await.ok()?;
         Some((rank, arrival, stream.into_split()))
     };
@@ -377,9 +387,10 @@ async fn receive(
                 let Some((rank, arrival, (mut reader, writer))) = greeted else { continue };
                 let member = arrival.member.clone();
                 connections += 1;
+                let guest = Guest { connection: connections, writer, ticket: arrival.ticket };
                 registrations.remove(rank, member.contact.id);
                 registrations.add(client, rank, arrival);
-                registrations.guests.insert(member.contact.id, (connections, writer));
+                registrations.guests.insert(member.contact.id, guest);
                 waiting.push(async move {
                     let error = reader.read_u8().await.err()?;
                     Some((has_exited(client, &member.contact, &error).await, rank, member, connections))
@@ -388,7 +399,7 @@ async fn receive(
             Some(word) = waiting.next() => match word {
                 None => return, // It gives up.
                 Some((_, _, member, connection))
-                    if registrations.guests.get(&member.contact.id).is_none_or(|it| it.0 != connection) => {}
+                    if registrations.guests.get(&member.contact.id).is_none_or(|it| it.connection != connection) => {}
                 Some((true, rank, member, _)) => {
                     registrations.complaint.get_or_insert(exited(rank, &member.process()));
                 }

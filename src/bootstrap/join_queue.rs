@@ -138,11 +138,12 @@ async fn keep_record(client: &RendezvousClient, rival: &Mutex<Option<Contact>>) 
         let must_write = match client.read(Join).await {
             Ok(Some(writer)) if writer != *client.endpoint.contact() => {
                 let is_rival = status::namesake(&client.endpoint, &writer).await.is_some();
+                let mut rival = rival.lock();
                 if is_rival {
-                    *rival.lock() = Some(writer);
+                    *rival = Some(writer.clone());
                 }
-                // The rival learns of this job from its record in turn.
-                is_rival || is_first
+                // A living rival learns of this job from its record, and a dead one's leads nowhere.
+                is_first || *rival == Some(writer)
             }
             Ok(None) => true,
             Ok(Some(_)) | Err(_) => is_first,
@@ -174,7 +175,7 @@ async fn attend(client: RendezvousClient, room: Arc<Room>) {
     let mut incoming = client.endpoint.tcp.open(client.service(Join));
     let rival = Mutex::new(None);
     let seat = async |mut stream: Connection| {
-        let arrival: Arrival = frame::read(&mut stream).await.ok()?;
+        let arrival = Arrival::read(&mut stream).await?;
         let rival = rival.lock().clone();
         if let Some(text) = objection(&client, &arrival, rival).await {
             let refusal = Reply::refusal(&Error::new(ErrorKind::Setting, text));

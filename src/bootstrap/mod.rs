@@ -83,10 +83,10 @@ impl Request {
             && launch.as_ref().is_none_or(|launch| launch.job.is_none());
         let ((mut rank, mut size), mut launcher) = (place.unwrap_or((0, 1)), None);
         let mut is_served_by_rank_0 = false;
-        if let Some(Launch { family, store: named, serve, job, all_local, .. }) = &launch {
+        let mut all_local = launch.as_ref().is_some_and(|launch| launch.all_local);
+        if let Some(Launch { family, store: named, serve, job, .. }) = &launch {
             (rank, size) = place.or(launch.as_ref().map(|it| (it.rank, it.size))).unwrap_or((0, 1));
             settings.job = job.clone().unwrap_or(settings.job);
-            settings.is_on_one_host = *all_local;
             is_served_by_rank_0 = serve.is_some();
             let serves = rank == 0 && size > 1 && !joins && store.is_none();
             launcher = Some((*family, serve.filter(|_| serves)));
@@ -103,10 +103,12 @@ impl Request {
             let enclosing = launchers::enclosing(&settings::variable, size);
             founding_launch = enclosing.id.filter(|_| name_is_guessed);
             // An advertised address shows that the user expects peers from elsewhere.
-            settings.is_on_one_host |= enclosing.all_local && settings.advertise.is_none();
+            all_local |= enclosing.all_local && settings.advertise.is_none();
         }
-        if settings.is_on_one_host {
-            settings.interface.get_or_insert_with(|| "lo".into());
+        if all_local {
+            let interface = settings.interface.get_or_insert_with(|| "lo".into());
+            // With any other address, peers may come from hosts that lack this host's key.
+            settings.is_on_one_host = is_loopback(interface) && settings.advertise.is_none();
         }
         let mut request = Self {
             rank,
@@ -219,7 +221,7 @@ impl Request {
             let desk = Desk::open(endpoint, &settings.job, rank, if joins { 0 } else { size });
             let mut member = Member::local(endpoint.contact().clone(), settings);
             member.home = if joins { settings.replaces } else { Some(rank) };
-            let arrival = Arrival::new(size, member, settings);
+            let arrival = Arrival::new(size, member, crate::runtime::random()?, settings);
             let client = self.meeting_store().map(|store| RendezvousClient {
                 endpoint: endpoint.clone(),
                 store,
@@ -273,6 +275,11 @@ pub fn is_launched() -> Result<bool> {
     let all_but_store = |name: &str| settings::variable(name).filter(|_| name != "ALLHANDS_STORE");
     launchers::refuse_accidental_group_of_one(&all_but_store, launch.as_ref())?;
     Ok(launch.is_some_and(|it| it.size > 1) || settings::variable("ALLHANDS_RANK").is_some())
+}
+
+fn is_loopback(interface: &str) -> bool {
+    ["lo", "localhost"].iter().any(|name| interface.eq_ignore_ascii_case(name))
+        || interface.parse().is_ok_and(|address: std::net::IpAddr| address.is_loopback())
 }
 
 /// Serves the store for a launcher that names a port and runs nothing on it.

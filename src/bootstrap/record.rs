@@ -4,7 +4,7 @@ use crate::{
     Error, ErrorKind, Result,
     rendezvous::{Backoff, Store, StoreErrorKind, retry},
     runtime::roster::{MAX_SIZE, Member, Roster},
-    runtime::{Contact, DialError, Endpoint, Service, ServiceId, frame, keys},
+    runtime::{Contact, DialError, Endpoint, Id, Service, ServiceId, frame, keys},
     types::settings::{Mesh, Secret, Settings},
 };
 use allhands_transports::Connection;
@@ -23,6 +23,8 @@ const TIDYING: Duration = Duration::from_secs(5);
 pub(super) struct Arrival {
     pub size: usize,
     pub member: Member,
+    /// Random, and told only to rank 0, so that nobody else can ask for this process's welcome again.
+    pub ticket: Id,
     reproducible: bool,
     stragglers: bool,
     mesh: Option<bool>,
@@ -32,11 +34,19 @@ pub(super) struct Arrival {
 }
 
 impl Arrival {
-    pub fn new(size: usize, member: Member, settings: &Settings) -> Self {
+    /// Many times the size of one from a host with thousands of cores and addresses.
+    const LONGEST: u32 = 1 << 20;
+
+    pub async fn read(stream: &mut Connection) -> Option<Self> {
+        frame::read_at_most(stream, Self::LONGEST).await.ok()
+    }
+
+    pub fn new(size: usize, member: Member, ticket: Id, settings: &Settings) -> Self {
         let Settings { reproducible, stragglers, mesh, streams, .. } = *settings;
         Self {
             size,
             member,
+            ticket,
             reproducible,
             stragglers,
             streams,
@@ -47,7 +57,7 @@ impl Arrival {
 
     /// A setting that all ranks must share, and that this one has differently.
     pub fn conflict(&self, settings: &Settings) -> Option<&'static str> {
-        let ours = Self::new(self.size, self.member.clone(), settings);
+        let ours = Self::new(self.size, self.member.clone(), self.ticket, settings);
         let shared = [
             (
                 "ALLHANDS_JOB (a record in the store may have been tampered with)",

@@ -100,6 +100,7 @@ impl Group {
         let endpoint = context.runtime.endpoint();
         let absent = || Error::new(ErrorKind::Corrupt, "this rank is not in its group's roster");
         let rank = roster.rank_of(endpoint.contact().id).ok_or_else(absent)?;
+        endpoint.keys.add_members(roster.members.iter().map(|member| member.contact.id));
         let is_new = |&rank: &usize| former.is_some_and(|former| former.get(rank) == Some(&None));
         let newcomers = (0..roster.members.len()).filter(is_new).collect();
         let leaders = (0..roster.members.len()).collect();
@@ -212,8 +213,14 @@ impl Group {
         self.open(async {})?;
         let (scope, context) = (self.scope().clone(), &self.context);
         let store = context.store.clone().filter(|_| context.store_lasts && scope.rank == 0);
-        let post =
-            |store| Box::new(Notice::post(context.runtime.clone(), store, &scope.monitor.roster));
+        let post = |store| {
+            Box::new(Notice::post(
+                context.runtime.clone(),
+                &context.desk,
+                store,
+                &scope.monitor.roster,
+            ))
+        };
         self.notice = store.map(post);
         let former = |rank| match &known {
             Some((job, members)) => {

@@ -228,7 +228,7 @@ impl Endpoint {
         if hello.is_of_this_release() {
             stream.read_exact(&mut bytes_of_mut(&mut hello)[Hello::COMMON_BYTES..]).await?;
         }
-        let key = if hello.is_unkeyed() && self.keys.sealed_key().is_some() {
+        let key = if hello.is_unkeyed() && self.keys.takes_unkeyed() {
             Key::new(None, self.protection)
         } else {
             Key::new(Some(self.keys.own().await.secret()), self.protection)

@@ -223,6 +223,10 @@ impl Endpoint {
         answer.map_err(no_answer)??;
         match hello.check(&key, &challenge) {
             Ok(()) => Ok(Greeted { stream, key, hello, challenge }),
+            // The record is an old one, and the same processes may be about to form the next group.
+            Err(Refusal::Key) if matches!(credential, Credential::Unkeyed) => {
+                Err(DialError::Gone(credential.mismatch()))
+            }
             Err(Refusal::Key) => Err(DialError::Incompatible(credential.mismatch())),
             Err(refusal) => Err(refusal.into()),
         }

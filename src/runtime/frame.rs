@@ -45,12 +45,18 @@ pub(crate) async fn write(
 pub(crate) async fn read<T: DeserializeOwned>(
     stream: &mut (impl AsyncRead + Unpin),
 ) -> io::Result<T> {
+    read_at_most(stream, LIMIT).await
+}
+
+/// Like [`read`], with a lower `limit` in bytes for a sender that has not proved the job's key.
+pub(crate) async fn read_at_most<T: DeserializeOwned>(
+    stream: &mut (impl AsyncRead + Unpin),
+    limit: u32,
+) -> io::Result<T> {
     let length = stream.read_u32_le().await?;
-    if length > LIMIT {
-        return Err(io::Error::new(
-            ErrorKind::InvalidData,
-            "a message is over the limit of 64 MiB",
-        ));
+    if length > limit {
+        let text = format!("a message is over the limit of {} KiB", limit >> 10);
+        return Err(io::Error::new(ErrorKind::InvalidData, text));
     }
     let mut body = Vec::with_capacity(length.min(1 << 16) as usize);
     if stream.take(length.into()).read_to_end(&mut body).await? < length as usize {

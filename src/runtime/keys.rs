@@ -3,7 +3,7 @@
 //! Every connection proves a key. The process that writes a record (rank 0, or a parameter server)
 //! takes its key from the first [`Source`] that applies, and names that source in the record. A reader
 //! follows the record only to a source that no stranger can have chosen. If it cannot follow, it dials
-//! with its own key and is refused. So a record that a dead run has left never fails a job.
+//! with its own key and is refused. So the key of a run that has died never fails a later job.
 
 use super::{Contact, Id, private_folder};
 use crate::{
@@ -13,11 +13,22 @@ use crate::{
 };
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
-use std::{collections::HashMap, io, path::PathBuf, sync::Arc};
+use std::{
+    collections::{HashMap, HashSet},
+    io,
+    path::PathBuf,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::SeqCst},
+    },
+};
 use tokio::sync::watch;
 
 const ADVICE: &str =
     "set the same ALLHANDS_SECRET on every rank (`openssl rand -hex 32` makes one)";
+
+/// How many ranks a record may name besides its writer.
+pub(crate) const MOST_OTHERS: usize = 3;
 
 /// Where a key comes from, in the order of preference.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -122,12 +133,21 @@ pub(crate) struct Keyring {
     /// The job's key. A rank of a sealed job has none from its check-in until the roster comes.
     own: watch::Sender<Option<JobKey>>,
     learned: Mutex<HashMap<Id, Credential>>,
+    /// The job's ranks, which are dialled with the job's key whatever a record says of them.
+    members: Mutex<HashSet<Id>>,
+    takes_unkeyed: AtomicBool,
 }
 
 impl Keyring {
     pub(super) fn new(key: JobKey) -> Self {
         let own = watch::Sender::new(Some(key.clone()));
-        Self { chosen: key, own, learned: Mutex::default() }
+        Self {
+            chosen: key,
+            own,
+            learned: Mutex::default(),
+            members: Mutex::default(),
+            takes_unkeyed: AtomicBool::new(false),
+        }
     }
 
     /// The job's key. It waits while rank 0 has yet to hand that over, since a peer that has got the
@@ -138,10 +158,20 @@ impl Keyring {
         key.expect("the keyring holds the sender")
     }
 
-    /// The key of the sealed job that this process founds, which its ranks get with the roster.
-    pub fn sealed_key(&self) -> Option<Secret> {
-        let own = self.own.borrow();
-        own.as_ref().filter(|key| key.source == Source::Sealed).map(|key| key.secret.clone())
+    /// For a rank 0. If its job is to be sealed, this starts to take connections that have no key, and
+    /// returns the key that the ranks get with the roster.
+    pub fn open_to_unkeyed(&self) -> Option<Secret> {
+        let is_sealed = self.chosen.source == Source::Sealed;
+        self.takes_unkeyed.store(is_sealed, SeqCst);
+        is_sealed.then(|| self.chosen.secret.clone())
+    }
+
+    pub fn close_to_unkeyed(&self) {
+        self.takes_unkeyed.store(false, SeqCst);
+    }
+
+    pub(super) fn takes_unkeyed(&self) -> bool {
+        self.takes_unkeyed.load(SeqCst)
     }
 
     /// Makes a record of `contact`, and of `others` in its job.
@@ -156,6 +186,9 @@ impl Keyring {
     /// `None` means that the bytes are no record.
     pub fn read_record(&self, bytes: &[u8]) -> Option<(Contact, Vec<Contact>)> {
         let Record { contact, others, source, secret } = postcard::from_bytes(bytes).ok()?;
+        if others.len() > MOST_OTHERS {
+            return None;
+        }
         let credential = self.follow(source, secret);
         let ids = std::iter::once(&contact).chain(&others).map(|contact| contact.id);
         self.learned.lock().extend(ids.map(|id| (id, credential.clone())));
@@ -187,8 +220,9 @@ impl Keyring {
 
     /// What to dial the runtime `peer` with.
     pub(super) async fn credential_for(&self, peer: Id) -> Credential {
+        let is_member = self.members.lock().contains(&peer);
         let learned = self.learned.lock().get(&peer).cloned();
-        match learned {
+        match learned.filter(|_| !is_member) {
             Some(credential) => credential,
             None => Credential::Key(self.own().await),
         }
@@ -203,13 +237,14 @@ impl Keyring {
         }
     }
 
-    /// Ends the forming of a job, after which the job's key serves for every rank. A sealed job's key
-    /// is `handed_over` now.
-    pub fn settle(&self, handed_over: Option<Secret>) {
-        if let Some(secret) = handed_over {
-            self.own.send_replace(Some(JobKey { source: Source::Sealed, secret }));
-        }
-        self.learned.lock().clear();
+    /// Takes the key of a sealed job, which has come with the roster.
+    pub fn receive(&self, secret: Secret) {
+        self.own.send_replace(Some(JobKey { source: Source::Sealed, secret }));
+    }
+
+    /// Notes runtimes that are ranks of this job.
+    pub fn add_members(&self, members: impl Iterator<Item = Id>) {
+        self.members.lock().extend(members);
     }
 }
 
@@ -218,7 +253,7 @@ impl Credential {
     pub(super) fn mismatch(&self) -> String {
         let cause = match self {
             Self::Lacking(cause) => cause,
-            Self::Unkeyed => "its job is not sealed",
+            Self::Unkeyed => "its job has been sealed",
             Self::Key(key) => match key.source {
                 Source::Settings => return "its ALLHANDS_SECRET differs from ours".to_owned(),
                 Source::HomeFolder => {
@@ -262,6 +297,15 @@ mod tests {
             let holds_key = record(source, "hunter2").windows(7).any(|text| text == b"hunter2");
             assert_eq!(holds_key, source == Source::Record, "{source:?}");
         }
+    }
+
+    #[test]
+    fn no_record_changes_how_a_member_is_dialled() {
+        let keyring = keyring(Source::Settings, "ours");
+        keyring.add_members([[1; 16]].into_iter());
+        let (member, _) = keyring.read_record(&record(Source::Sealed, "")).unwrap();
+        let credential = pollster::block_on(keyring.credential_for(member.id));
+        assert!(matches!(credential, Credential::Key(key) if key.secret() == "ours"));
     }
 
     #[test]

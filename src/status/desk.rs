@@ -33,6 +33,8 @@ pub(crate) struct Desk {
     /// The rank and the size that it began with, and when.
     start: (usize, usize, Instant),
     state: Mutex<State>,
+    /// Held for the life of a notice, so that an old one is removed before the next is written.
+    pub(super) notice_turn: Arc<tokio::sync::Mutex<()>>,
 }
 
 #[derive(Default)]
@@ -48,8 +50,13 @@ impl Desk {
     /// It answers for as long as the runtime lives.
     pub fn open(endpoint: &Arc<Endpoint>, job: &str, rank: usize, size: usize) -> Arc<Self> {
         let (job, start) = (job.to_owned(), (rank, size, Instant::now()));
-        let desk =
-            Arc::new(Self { job, endpoint: endpoint.clone(), start, state: Mutex::default() });
+        let desk = Arc::new(Self {
+            job,
+            endpoint: endpoint.clone(),
+            start,
+            state: Mutex::default(),
+            notice_turn: Arc::default(),
+        });
         let (mut far, mut near) = (endpoint.tcp.open(SERVICE), endpoint.local.open(SERVICE));
         let mut forming = endpoint.tcp.open(FORMING);
         let theirs = desk.clone();
@@ -132,10 +139,10 @@ impl Desk {
     }
 
     async fn serve_forming(self: Arc<Self>, mut stream: Connection) -> io::Result<()> {
-        frame::read::<(u16, Question)>(&mut stream).await?;
         if !self.state.lock().monitors.is_empty() {
             return Ok(());
         }
+        frame::read_at_most::<(u16, Question)>(&mut stream, 1 << 10).await?;
         reply(stream, frame::encode(&self.attendance())?).await
     }
 

@@ -1,11 +1,11 @@
 //! The record in the store by which a running job is found, by `allhands status` on another host and
 //! by a second job that is given the same name.
 
-use super::{Question, SERVICE, put};
+use super::{Desk, Question, SERVICE, put};
 use crate::{
     Error, ErrorKind, Result,
     rendezvous::{Backoff, Store, retry},
-    runtime::{Contact, DialError, Endpoint, Runtime, roster::Roster},
+    runtime::{Contact, DialError, Endpoint, Runtime, keys::MOST_OTHERS, roster::Roster},
 };
 use allhands_transports::host;
 use parking_lot::Mutex;
@@ -21,7 +21,7 @@ use tokio::{
 
 pub(super) const KEY: &str = "status";
 /// How many ranks it names, since the first may be the one that has stopped.
-const RANKS: usize = 4;
+const RANKS: usize = 1 + MOST_OTHERS;
 /// A drop waits this long for the removal, as the process may be about to exit.
 const REMOVAL: Duration = Duration::from_millis(250);
 const PATIENCE: Duration = Duration::from_secs(5);
@@ -36,13 +36,22 @@ pub(crate) struct Notice {
 }
 
 impl Notice {
-    pub fn post(runtime: Arc<Runtime>, store: Arc<dyn Store>, roster: &Roster) -> Self {
+    pub fn post(
+        runtime: Arc<Runtime>,
+        desk: &Desk,
+        store: Arc<dyn Store>,
+        roster: &Roster,
+    ) -> Self {
         let endpoint = runtime.endpoint();
         let some = roster.members.iter().step_by(roster.members.len().div_ceil(RANKS));
         let others = some.skip(1).map(|member| member.contact.clone()).collect();
         let record = endpoint.keys.write_record(endpoint.contact(), others);
         let (stop, stopped) = oneshot::channel();
-        let task = endpoint.runtime().spawn(keep(store, record, stopped));
+        let turn = desk.notice_turn.clone();
+        let task = endpoint.runtime().spawn(async move {
+            let _turn = turn.lock().await;
+            keep(store, record, stopped).await;
+        });
         Self { runtime, keeper: Mutex::new(Some((stop, task))) }
     }
 

@@ -147,7 +147,7 @@ pub(crate) struct Settings {
     /// `None` leaves it to where the peer is.
     pub streams: Option<usize>,
     pub tuning: Tuning,
-    /// Whether the launcher says that the whole job is on this host.
+    /// Whether the launcher says that the whole job is on this host, and it listens only on loopback.
     pub is_on_one_host: bool,
     /// Whether the store is that of `torch.distributed`, which serves only while the job forms.
     pub meets_through_torch: bool,

@@ -25,7 +25,10 @@ pub fn run(program: &str, rank: &Rank) -> Result<()> {
         "train" => train(&mut Group::from_env()?),
         "elastic" => admit_until_stopped(Group::from_env()?, rank),
         "torch" => {
-            let mut group = allhands::Builder::from_env().through_torch().blocking().form()?;
+            let number = |name| env::var(name).unwrap().parse().unwrap();
+            let builder =
+                allhands::Group::builder(number("ALLHANDS_RANK"), number("ALLHANDS_SIZE"));
+            let mut group = builder.through_torch().blocking().connect(store())?;
             train(&mut group)?;
             println!("trained");
             await_cue(rank, "stop");

@@ -48,3 +48,20 @@ fn a_rank_that_has_a_key_does_not_follow_a_record_to_a_sealed_job() {
         assert_fails(&mut cluster.start("train", OWNER, 1, &variables), &["sealed"]);
     });
 }
+
+/// As under torchft, where each host runs a torchrun of its own, and one group spans them all.
+#[test]
+#[ignore = "needs root"]
+fn a_group_that_spans_several_launches_of_one_host_is_sealed() {
+    on_a_cluster(|cluster| {
+        let (_server, url) = open_store(cluster);
+        let mut ranks = [0, 1].map(|host| {
+            let own_disk = cluster.folder(&format!("tmp-{host}"), OWNER, 0o700);
+            let launch = "RANK=0 WORLD_SIZE=2 LOCAL_WORLD_SIZE=2 ALLHANDS_INTERFACE=eth0";
+            let variables = format!("{} {launch} TMPDIR={own_disk}", by_hand(&url, host, 2));
+            cluster.start("torch", OWNER, host, &variables)
+        });
+        cluster.stop_programs();
+        ranks.iter_mut().for_each(assert_succeeds);
+    });
+}

@@ -112,8 +112,9 @@ impl Backend for Http {
         if gone { Ok(()) } else { Err(reply.refusal()) }
     }
 
+    /// The plain servers of Horovod and Paddle ignore a password, and the network would see it.
     fn has_private_values(&self) -> bool {
-        self.scope.password().is_some()
+        self.scope.scheme() == "https" && self.scope.password().is_some()
     }
 
     fn secrets(&self) -> Vec<String> {

@@ -45,6 +45,9 @@ async fn a_link_or_a_file_that_others_can_change_is_no_private_value() {
     fails(store.get("link").await, Invalid, &["symbolic link"]);
     fs::set_permissions(root.path().join("key"), fs::Permissions::from_mode(0o660)).unwrap();
     assert_eq!(store.get("key").await.unwrap(), None);
+    fs::set_permissions(root.path().join("key"), fs::Permissions::from_mode(0o644)).unwrap();
+    fs::set_permissions(&root, fs::Permissions::from_mode(0o770)).unwrap();
+    assert_eq!(store.get("key").await.unwrap(), None);
 }
 
 #[tokio::test]
