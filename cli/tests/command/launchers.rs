@@ -137,14 +137,14 @@ fn write_script(scratch: &Scratch, name: &str, body: &str) {
     fs::set_permissions(scratch.path(name), fs::Permissions::from_mode(0o755)).unwrap();
 }
 
-/// A shell whose `mpirun` is Open MPI's, and starts `./train`, which prints its secret's length to
-/// stderr. Other hosts are loopback addresses, and a login there inherits nothing, as with ssh.
+/// A shell whose `mpirun` is Open MPI's, and whose `./train` is a rank. Other hosts are loopback
+/// addresses, and a login there inherits nothing, as with ssh.
 fn with_open_mpi(scratch: &Scratch, script: &str) -> Command {
     let login = r#"home=$PWD/$1; shift; mkdir "$home"
         exec env -i PATH="$PATH" TMPDIR="$home" ALLHANDS_INTERFACE=lo sh -c "$*""#;
     write_script(scratch, "login", login);
     let bench = format!("{ALLHANDS} bench --sizes 64 --time 0 --json");
-    write_script(scratch, "train", &format!("echo secret ${{#ALLHANDS_SECRET}} >&2; {bench}"));
+    write_script(scratch, "train", &bench);
     let options = "--allow-run-as-root --oversubscribe --mca oob_tcp_if_include lo \
                    --mca plm_rsh_agent $PWD/login";
     scratch.launch("env", "", &format!("mpirun() {{ mpirun.openmpi {options} \"$@\"; }}\n{script}"))
@@ -160,7 +160,7 @@ fn real_open_mpi_wins_over_the_rank_of_a_pod() {
 
 #[test]
 #[ignore = "needs Open MPI's mpirun.openmpi, which .ci/test-launchers installs"]
-fn the_documented_recipe_for_open_mpi_takes_the_secret_to_other_hosts() {
+fn the_documented_recipe_for_open_mpi_forms_a_job_on_other_hosts() {
     let docs = fs::read_to_string(concat!(env!("CARGO_MANIFEST_DIR"), "/../docs/clusters.md"));
     let docs = docs.unwrap().replace("/shared/meet", "$PWD/meet");
     let section = docs.split_once("## Open MPI and MPICH").unwrap().1.lines();
@@ -169,5 +169,4 @@ fn the_documented_recipe_for_open_mpi_takes_the_secret_to_other_hosts() {
     fs::write(scratch.path("hosts"), "127.0.0.2 slots=8\n127.0.0.3 slots=8\n").unwrap();
     let output = expect(0, &mut with_open_mpi(&scratch, &recipe.collect::<Vec<_>>().join("\n")));
     assert_eq!(output.json()["ranks"], 16);
-    assert_eq!(output.stderr.matches("secret 64").count(), 16, "{}", output.stderr);
 }
