@@ -58,7 +58,7 @@ struct Readme;
 pub mod untyped {
     pub use crate::{
         group::{Collective, Request},
-        types::Scalar,
+        types::{Scalar, signature::CallName},
     };
 }
 
@@ -76,6 +76,7 @@ pub mod internal {
     pub mod status {
         pub use crate::status::{
             Call, Health, LAUNCHERS, Presence, Query, Rank, Report, ask_host, ask_store,
+            set_locator,
         };
     }
 

@@ -99,7 +99,7 @@ impl Request {
             launch.refuse_nameless()?;
         }
         let mut founding_launch = None;
-        if !joins {
+        if !joins && !settings.is_beyond_launch {
             let enclosing = launchers::enclosing(&settings::variable, size);
             founding_launch = enclosing.id.filter(|_| name_is_guessed);
             // An advertised address shows that the user expects peers from elsewhere.

@@ -173,6 +173,12 @@ impl<G> Builder<G> {
         self.set(|it| it.meets_through_torch = true)
     }
 
+    /// Says that the ranks are on several hosts, whatever the launcher that started this one says.
+    #[doc(hidden)]
+    pub fn beyond_launch(self, on: bool) -> Self {
+        self.set(|it| it.is_beyond_launch = on)
+    }
+
     #[doc(hidden)]
     pub fn tuning(self, tuning: Tuning) -> Self {
         self.set(|it| it.tuning = tuning)

@@ -69,6 +69,11 @@ impl<'a> Examination<'a> {
                 count => format!("; {count} ranks have waited {} s", longest.as_secs()),
             };
         }
+        if let Some(rank) = suspects.first()
+            && let Some(location) = self.snapshots.get(rank).and_then(|it| it.location.as_ref())
+        {
+            text += &format!("; rank {rank} is at {location}");
+        }
         Diagnosis { health: Health::Stuck, suspects, text }
     }
 

@@ -61,6 +61,8 @@ pub(crate) struct Snapshot {
     /// The error of a group that has failed, and the ranks at fault.
     pub(super) failure: Option<(String, Vec<usize>)>,
     pub is_regrouping: bool,
+    /// The line at which its program is, as in `train.py:41`.
+    pub location: Option<String>,
     /// The peers whose hosts do not answer on a data link, or whose heartbeats are overdue.
     pub(super) unheard: Vec<usize>,
 }

@@ -192,7 +192,9 @@ async fn reply(mut stream: impl AsyncWrite + Unpin, answer: Vec<u8>) -> io::Resu
 
 /// This rank's own answer.
 pub(super) async fn answer(monitor: &Arc<Monitor>, terms: Terms) -> Answer {
-    let (snapshot, mut timings) = (Box::new(monitor.snapshot()), Vec::new());
+    let location = super::location::find(terms.patience).await;
+    let (mut snapshot, mut timings) = (Box::new(monitor.snapshot()), Vec::new());
+    snapshot.location = location;
     if terms.timings {
         let (scopes, calls) = (monitor.scopes(), TIMINGS / monitor.roster.members.len());
         // A journal's lock may be held across a write to a slow disk.

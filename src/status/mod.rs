@@ -6,6 +6,7 @@
 mod asking;
 mod census;
 mod desk;
+mod location;
 mod nodes;
 mod notice;
 mod report;
@@ -15,6 +16,7 @@ pub(crate) use notice::{Notice, namesake, refuse_namesake};
 
 pub use crate::monitor::Health;
 pub use asking::{Query, ask_host, ask_store};
+pub use location::set_locator;
 pub use nodes::LAUNCHERS;
 pub use report::{Call, Presence, Rank, Report, fuzz};
 

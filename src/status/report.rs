@@ -60,6 +60,8 @@ pub struct Rank {
     pub state: Presence,
     /// Why it did not.
     pub error: Option<String>,
+    /// The line at which its program is, as in `train.py:41`. Only Python tells.
+    pub location: Option<String>,
     /// All that it has in flight.
     pub calls: Vec<Call>,
     /// Collective calls and messages, in all its groups.
@@ -203,6 +205,7 @@ impl Rank {
             pid,
             state,
             error,
+            location: snapshot.location.clone(),
             calls: calls.collect(),
             calls_per_second: snapshot.recent.calls as f64 / seconds,
             bytes_per_second: snapshot.recent.bytes as f64 / seconds,

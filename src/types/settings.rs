@@ -151,6 +151,8 @@ pub(crate) struct Settings {
     pub is_on_one_host: bool,
     /// Whether the store is that of `torch.distributed`, which serves only while the job forms.
     pub meets_through_torch: bool,
+    /// Whether the group joins the ranks of several launches, so that no launcher speaks for it.
+    pub is_beyond_launch: bool,
 }
 
 impl Default for Settings {
@@ -179,6 +181,7 @@ impl Default for Settings {
             tuning: Tuning::default(),
             is_on_one_host: false,
             meets_through_torch: false,
+            is_beyond_launch: false,
         }
     }
 }
@@ -260,8 +263,8 @@ impl Settings {
 /// Refuses a variable that is a slip of the hand away from one of ours. Others may be the user's.
 fn check_spelling(name: &str) -> Result<()> {
     const KNOWN: &str = "ADVERTISE CHECK_LABELS COMPRESSION CONNECT_TIMEOUT ENCRYPT INTERFACE JOB JOIN \
-        LIVENESS_TIMEOUT MESH MIN_SIZE PORTS RANK RECORD REPLACES REPRODUCIBLE RESTARTS SECRET \
-        SIZE STORE STRAGGLERS STREAMS TIMEOUT TLS_CA TLS_CERT TLS_KEY TRANSPORT";
+        LIVENESS_TIMEOUT MESH MIN_SIZE PORTS RANK RECORD REPLACE_GLOO REPLACES REPRODUCIBLE \
+        RESTARTS SECRET SIZE STORE STRAGGLERS STREAMS TIMEOUT TLS_CA TLS_CERT TLS_KEY TRANSPORT";
     if name.strip_prefix("ALLHANDS_").is_some_and(|it| KNOWN.split(' ').any(|known| known == it)) {
         return Ok(());
     }

@@ -4,8 +4,8 @@ use crate::text::{bytes, plain, runs};
 use allhands::internal::status::{Call, Presence, Rank, Report};
 use std::collections::{BTreeMap, BTreeSet};
 
-const HEADING: [&str; 9] =
-    ["ranks", "group", "call", "label", "for", "waits for", "calls/s", "bytes/s", "waiting"];
+const HEADING: [&str; 10] =
+    ["ranks", "group", "call", "label", "for", "waits for", "calls/s", "bytes/s", "waiting", "at"];
 /// How many ranks that gave no answer are told apart by their causes.
 const CAUSES: usize = 8;
 
@@ -28,7 +28,7 @@ pub fn render(report: &Report) -> String {
     lines.iter().map(|line| plain(line) + "\n").collect()
 }
 
-fn rows(report: &Report) -> Vec<[String; 9]> {
+fn rows(report: &Report) -> Vec<[String; 10]> {
     let mut folds = BTreeMap::<_, Vec<Line<'_>>>::new();
     for rank in &report.ranks {
         // Ranks that get on are caught in whichever call happens to be under way.
@@ -37,7 +37,13 @@ fn rows(report: &Report) -> Vec<[String; 9]> {
         for call in calls.map(Some).chain(idle) {
             let what = call.map(|call| (&call.group, &call.call, &call.label, call.background));
             let is_suspect = report.suspects.binary_search(&rank.rank).is_ok();
-            let key = (!is_suspect, rank.state, what, call.is_none() && is_active(rank));
+            let key = (
+                !is_suspect,
+                rank.state,
+                what,
+                call.is_none() && is_active(rank),
+                location(rank, call),
+            );
             folds.entry(key).or_default().push((rank, call));
         }
     }
@@ -53,7 +59,12 @@ fn is_active(rank: &Rank) -> bool {
     rank.calls_per_second > 0.0 || !rank.calls.is_empty()
 }
 
-fn row(lines: &[Line<'_>]) -> [String; 9] {
+/// A rank that gets on is caught at whichever line it happens to be, which says nothing.
+fn location<'a>(rank: &'a Rank, call: Option<&Call>) -> Option<&'a str> {
+    rank.location.as_deref().filter(|_| call.is_some() || !is_active(rank))
+}
+
+fn row(lines: &[Line<'_>]) -> [String; 10] {
     let ((first, call), calls) = (lines[0], lines.iter().filter_map(|line| line.1));
     let mut ranks = Vec::from_iter(lines.iter().map(|line| line.0.rank));
     ranks.dedup();
@@ -86,15 +97,16 @@ fn row(lines: &[Line<'_>]) -> [String; 9] {
         row[7] = bytes(mean(|rank| rank.bytes_per_second));
         row[8] = format!("{:.0}%", 100.0 * mean(|rank| rank.waiting));
     }
+    row[9] = location(first, call).unwrap_or_default().to_owned();
     row.map(|cell| plain(&cell))
 }
 
 /// Columns that only the heading has are left out.
-fn align(rows: &[[String; 9]]) -> Vec<String> {
+fn align(rows: &[[String; 10]]) -> Vec<String> {
     let columns = (0..HEADING.len()).filter(|&at| rows[1..].iter().any(|row| !row[at].is_empty()));
     let width = |at: usize| rows.iter().map(|row| row[at].chars().count()).max().unwrap_or(0);
     let columns = Vec::from_iter(columns.map(|at| (at, width(at))));
-    let line = |row: &[String; 9]| {
+    let line = |row: &[String; 10]| {
         let cells = columns.iter().map(|&(at, width)| format!("{:width$}  ", row[at]));
         String::from_iter(cells).trim_end().to_owned()
     };
