@@ -3,7 +3,7 @@
 `Group` works on NumPy arrays and other buffers. `allhands.torch` is a backend for torch.distributed.
 """
 
-from . import _core, _exit
+from . import _core, _exit, _whereabouts  # noqa: F401 (the extension module calls the last)
 from ._collectives import Collectives, Op
 from ._core import Message, Started
 from ._error import Error

@@ -29,6 +29,8 @@ class Settings(TypedDict, total=False):
     timeout: float
     connect_timeout: float
     liveness_timeout: float
+    compression: Literal["none", "bf16", "int8"]
+    streams: int
     reproducible: bool
     check_labels: bool
     min_size: int

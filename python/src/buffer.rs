@@ -51,9 +51,8 @@ impl Span {
 }
 
 /// One side of a call.
-#[derive(Default)]
+#[derive(Clone)]
 pub enum Spans {
-    #[default]
     None,
     One(Span),
     List(Vec<Span>),
@@ -117,7 +116,26 @@ pub struct Loans {
     others: Vec<Loan>,
 }
 
-/// The loans of a started call. It is a Python object, whose release PyO3 puts off until some thread has
+/// A buffer that is only read, with its loan. It must be dropped with the GIL.
+pub struct Input {
+    span: Span,
+    _loans: Loans,
+}
+
+impl Input {
+    pub fn borrow(object: &Bound<'_, PyAny>) -> Result<Self> {
+        let mut loans = Loans::default();
+        let span = loans.span(object, Access { is_described: false, writes: false })?;
+        Ok(Self { span, _loans: loans })
+    }
+
+    pub fn bytes(&self) -> &[u8] {
+        // SAFETY: `self` holds the loan.
+        unsafe { &*self.span.as_slice() }
+    }
+}
+
+/// The loans of a message. It is a Python object, whose release PyO3 puts off until some thread has
 /// the GIL.
 #[pyclass(frozen)]
 pub struct Lease(Mutex<Loans>);
@@ -125,13 +143,7 @@ pub struct Lease(Mutex<Loans>);
 impl Lease {
     /// Gives one reference for the call and one for its handle.
     pub fn new(py: Python<'_>, mut loans: Loans) -> PyResult<[Py<Self>; 2]> {
-        // A tensor lets go of its memory when it is given other data.
-        let storages = loans.first.iter().chain(&loans.others).filter_map(|loan| match loan {
-            Loan::Tensor(it) => Some(it.call_method0(py, intern!(py, "untyped_storage"))),
-            _ => None,
-        });
-        let storages: Vec<_> = reentry::run(py, || storages.collect::<PyResult<_>>())?;
-        loans.others.extend(storages.into_iter().map(Loan::Owner));
+        loans.pin_storages(py)?;
         let lease = Py::new(py, Self(Mutex::new(loans)))?;
         Ok([lease.clone_ref(py), lease])
     }
@@ -185,6 +197,18 @@ pub const SCALARS: [(&str, Scalar); 13] = [
 pub const NOT_CONTIGUOUS: &str = "the buffer is not contiguous in C order; pass a copy that is";
 
 impl Loans {
+    /// Makes the loans outlast a change to their tensors. A tensor lets go of its memory when it is
+    /// given other data.
+    pub fn pin_storages(&mut self, py: Python<'_>) -> PyResult<()> {
+        let storages = self.first.iter().chain(&self.others).filter_map(|loan| match loan {
+            Loan::Tensor(it) => Some(it.call_method0(py, intern!(py, "untyped_storage"))),
+            _ => None,
+        });
+        let storages: Vec<_> = reentry::run(py, || storages.collect::<PyResult<_>>())?;
+        self.others.extend(storages.into_iter().map(Loan::Owner));
+        Ok(())
+    }
+
     fn keep(&mut self, loan: Loan) {
         match self.first {
             None => self.first = Some(loan),
@@ -216,9 +240,7 @@ impl Loans {
         } else if unsafe { PyObject_CheckBuffer(object.as_ptr()) } == 1 {
             reentry::run(object.py(), || self.view(object))?
         } else if reentry::run(object.py(), || object.hasattr("__dlpack__"))? {
-            let (span, capsule) = reentry::run(object.py(), || dlpack::borrow(object))?;
-            self.keep(Loan::Owner(capsule));
-            span
+            reentry::run(object.py(), || self.dlpack(object))?
         } else {
             let name = object.get_type().name()?;
             return Err(argument(format!(
@@ -237,6 +259,12 @@ impl Loans {
         Ok(span)
     }
 
+    fn dlpack(&mut self, object: &Bound<'_, PyAny>) -> Result<Span> {
+        let (span, capsule) = dlpack::borrow(object)?;
+        self.keep(Loan::Owner(capsule));
+        Ok(span)
+    }
+
     fn view(&mut self, object: &Bound<'_, PyAny>) -> Result<Span> {
         // SAFETY: zeroes are a valid view. The loan frees it, and its exporter keeps the format
         // alive until then.
@@ -245,7 +273,10 @@ impl Loans {
             self.keep(Loan::View(view));
             if PyObject_GetBuffer(object.as_ptr(), view, WITH_STRIDES_AND_FORMAT) != 0 {
                 let cause = PyErr::fetch(object.py());
-                return Err(argument(format!("the object will not lend its buffer: {cause}")));
+                // The buffer protocol has no format for bf16, so JAX lends that only by DLPack.
+                return self.dlpack(object).map_err(|_| {
+                    argument(format!("the object will not lend its buffer: {cause}"))
+                });
             }
             let format = (*view).format;
             let format = if format.is_null() { c"B" } else { CStr::from_ptr(format) };

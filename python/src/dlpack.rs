@@ -39,6 +39,16 @@ const HOST_DEVICES: [i32; 3] = [1, 3, 11];
 /// Gives the memory and the capsule. That is left unconsumed, so it frees the tensor when it goes.
 pub fn borrow(object: &Bound<'_, PyAny>) -> Result<(Span, Py<PyAny>)> {
     let py = object.py();
+    // PyTorch may only note that a view is negated or conjugated, and DLPack cannot pass that on.
+    for (test, cure) in [("is_neg", "resolve_neg"), ("is_conj", "resolve_conj")] {
+        if let Some(test) = object.getattr_opt(test)?
+            && test.call0()?.is_truthy()?
+        {
+            return Err(argument(format!(
+                "the tensor's memory does not hold its values; pass what its {cure}() gives"
+            )));
+        }
+    }
     let newest = [("max_version", (1, 0))].into_py_dict(py)?;
     let capsule = match object.call_method("__dlpack__", (), Some(&newest)) {
         Err(error) if error.is_instance_of::<PyTypeError>(py) => object.call_method0("__dlpack__"),

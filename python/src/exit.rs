@@ -10,8 +10,6 @@ use std::{
 
 /// How long an exit waits for calls and sends that nobody has waited for.
 const PATIENCE: Duration = Duration::from_secs(5);
-/// How long it then waits for an aborted call to end, and again for the goodbye.
-const GRACE: Duration = Duration::from_secs(1);
 
 /// Its lock is taken only with the GIL, so a fork finds it free.
 static QUEUES: Mutex<Vec<Weak<Queue>>> = Mutex::new(Vec::new());
@@ -27,17 +25,7 @@ pub fn remember(_: Python<'_>, queue: &Arc<Queue>) {
 pub fn leave_all(py: Python<'_>, crash: Option<&str>) {
     let queues = std::mem::take(&mut *QUEUES.lock());
     let queues = Vec::from_iter(queues.iter().rev().filter_map(Weak::upgrade));
-    py.detach(|| {
-        let deadline = Instant::now() + if crash.is_some() { Duration::ZERO } else { PATIENCE };
-        let ours = || queues.iter().filter(|queue| queue.check_process().is_ok());
-        for queue in ours().filter(|queue| !queue.drain(deadline)) {
-            queue.abort.abort(crash.unwrap_or("exited with a call in progress"));
-        }
-        let last = Instant::now() + GRACE;
-        for queue in ours().filter(|queue| queue.drain(last)) {
-            let limit = deadline.max(Instant::now() + GRACE);
-            // Nobody is left to hear of a failure.
-            let _ = queue.turn().and_then(|turn| turn.leave(Some(limit)));
-        }
-    });
+    let deadline = Instant::now() + if crash.is_some() { Duration::ZERO } else { PATIENCE };
+    let reason = crash.unwrap_or("exited with a call in progress");
+    py.detach(|| Queue::leave_by(&queues, deadline, reason));
 }

@@ -87,8 +87,11 @@ fn set(builder: Builder, name: &str, value: &Bound<'_, PyAny>) -> Result<Builder
             let (cert, key, ca): (PathBuf, PathBuf, PathBuf) = value.extract()?;
             builder.tls(cert, key, ca)
         }
+        "compression" => builder.compression(value.extract::<&str>()?.parse()?),
+        "streams" => builder.streams(value.extract()?),
         "reproducible" => builder.reproducible(value.extract()?),
         "check_labels" => builder.check_labels(value.extract()?),
+        "beyond_launch" => builder.beyond_launch(value.extract()?),
         "min_size" => builder.min_size(value.extract()?),
         "replaces" => builder.replaces(value.extract()?),
         _ => return Err(setting("there is no such setting".into())),

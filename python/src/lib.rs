@@ -10,11 +10,14 @@ mod exit;
 mod forming;
 mod handle;
 mod logging;
+mod mask;
 mod message;
+mod options;
 mod queue;
 mod reentry;
 mod started;
 mod wait;
+mod whereabouts;
 
 use pyo3::prelude::*;
 use std::{ffi::OsString, process::ExitCode};
@@ -37,7 +40,6 @@ fn _core(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<started::Started>()?;
     module.add_class::<message::Message>()?;
     module.add_function(wrap_pyfunction!(command, module)?)?;
-    module.add_function(wrap_pyfunction!(ctrl_c::count_ctrl_c, module)?)?;
     module.add_function(wrap_pyfunction!(forming::form, module)?)?;
     module.add_function(wrap_pyfunction!(exit::leave_all, module)?)?;
     module.add_function(wrap_pyfunction!(reentry::close_reentry, module)?)?;

@@ -1,6 +1,6 @@
 //! Passes the library's warnings to Python's `logging`.
 
-use crate::reentry;
+use crate::{mask::Mask, reentry};
 use allhands_transports::{fork::Origin, host};
 use parking_lot::Mutex;
 use pyo3::prelude::*;
@@ -21,7 +21,7 @@ static UNDELIVERED: Mutex<(VecDeque<Warning>, Option<Origin>)> =
 
 pub fn install() {
     // It fails only if it has been done.
-    let _ = tracing::subscriber::set_global_default(Warnings);
+    let _ = tracing::subscriber::set_global_default(Warnings(Mask::of_this_thread()));
 }
 
 /// Delivers the warnings that wait.
@@ -41,7 +41,8 @@ pub fn flush_warnings(py: Python<'_>) {
     }
 }
 
-struct Warnings;
+/// With the signal mask under which the program's log handlers run.
+struct Warnings(Mask);
 
 impl Subscriber for Warnings {
     fn enabled(&self, metadata: &Metadata<'_>) -> bool {
@@ -65,7 +66,9 @@ impl Subscriber for Warnings {
         let (warnings, deliverer) = &mut *UNDELIVERED.lock();
         warnings.push_back((method, text));
         if !deliverer.is_some_and(Origin::is_here) {
-            let spawned = host::spawn_quiet("allhands-logging", || reentry::attach(flush_warnings));
+            let mask = self.0;
+            let deliver = move || mask.apply(|| reentry::attach(flush_warnings));
+            let spawned = host::spawn_quiet("allhands-logging", deliver);
             *deliverer = spawned.ok().map(|_| Origin::here());
         }
     }

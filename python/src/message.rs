@@ -72,6 +72,8 @@ trait Progress: Send {
     fn wait(self: Box<Self>) -> allhands::Result<Received>;
     /// Ends a wait, which would otherwise run into the group's timeout.
     fn look_away(&mut self);
+    /// Gives later waits another timeout, and returns the one that they had.
+    fn replace_timeout(&mut self, limit: Duration) -> Option<Duration>;
 }
 
 impl<T: Send> Progress for (Started<T>, fn(T) -> Received) {
@@ -89,6 +91,10 @@ impl<T: Send> Progress for (Started<T>, fn(T) -> Received) {
 
     fn look_away(&mut self) {
         self.0.wait_timeout(Duration::ZERO);
+    }
+
+    fn replace_timeout(&mut self, limit: Duration) -> Option<Duration> {
+        self.0.replace_timeout(limit)
     }
 }
 
@@ -194,8 +200,12 @@ impl Message {
     fn finish(&self, timeout: Option<f64>) -> Result<bool> {
         let queue = self.shared.queue();
         queue.check_process()?;
-        let ended =
-            wait::until(wait::deadline(timeout)?, poll_fn(|it| self.poll(it)), Some(&queue.abort));
+        let deadline = wait::deadline(timeout)?;
+        // A wait's own timeout replaces the group's, and spoils nothing when it runs out.
+        let replace = |limit| self.progress.lock().0.as_mut()?.replace_timeout(limit);
+        let usual = deadline.and_then(|_| replace(Duration::MAX));
+        let ended = wait::until(deadline, poll_fn(|it| self.poll(it)), Some(&queue.abort));
+        usual.and_then(replace);
         // The mailbox wakes only the thread that polled last.
         let (progress, waiters) = &mut *self.progress.lock();
         progress.iter_mut().for_each(|it| it.look_away());
@@ -248,7 +258,12 @@ impl Message {
         self.received().map(|(envelope, _)| envelope.bytes / self.width)
     }
 
-    fn _bytes<'py>(&self, py: Python<'py>) -> Bound<'py, PyBytes> {
-        PyBytes::new(py, self.received().map_or(&[], |(_, bytes)| bytes))
+    fn _bytes<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyBytes>> {
+        let bytes = self.received().map_or(&[][..], |(_, bytes)| bytes);
+        // `PyBytes::new` would panic for want of memory.
+        PyBytes::new_with(py, bytes.len(), |copy| {
+            copy.copy_from_slice(bytes);
+            Ok(())
+        })
     }
 }

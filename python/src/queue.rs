@@ -11,9 +11,11 @@
 use crate::{
     ctrl_c,
     error::{Failure, Result, argument},
-    reentry, wait,
+    mask::Mask,
+    reentry,
+    wait::{self, Abort},
 };
-use allhands::{AbortHandle, ErrorKind, Group};
+use allhands::{ErrorKind, Group};
 use allhands_transports::{fork::Origin, host};
 use parking_lot::{Condvar, Mutex, MutexGuard};
 use pyo3::prelude::*;
@@ -27,8 +29,15 @@ use std::{
         atomic::{AtomicUsize, Ordering::Relaxed},
     },
     task::{Poll, Waker},
-    time::Instant,
+    time::{Duration, Instant},
 };
+
+/// How long a rank that leaves waits for an aborted call to end, and again for its goodbye.
+const GRACE: Duration = Duration::from_secs(1);
+
+/// A group of the whole job that makes no calls. Subgroups are made from it, so that making one need
+/// not wait for the turn of a group that is in use.
+pub type Parent = Arc<Mutex<Group>>;
 
 pub struct Queue {
     origin: Origin,
@@ -37,9 +46,9 @@ pub struct Queue {
     changed: Condvar,
     /// It is gone once closed.
     group: Mutex<Option<Group>>,
-    pub abort: AbortHandle,
-    /// Whether Ctrl-C aborts a started call that waits, even if no Python code waits for it.
-    heeds_ctrl_c: bool,
+    /// Only the PyTorch backend has one. It is gone once closed.
+    pub parent: Mutex<Option<Parent>>,
+    pub abort: Abort,
     /// The number of a job that failed on this rank alone, until its owner has seen that, or else 0.
     /// The peers would take the next call for that one.
     refused: AtomicUsize,
@@ -63,7 +72,9 @@ pub struct Job {
     number: usize,
     work: Mutex<Option<Work>>,
     outcome: OnceLock<Result<()>>,
-    callbacks: Mutex<Vec<Py<PyAny>>>,
+    callbacks: Mutex<Vec<(Py<PyAny>, Mask)>>,
+    /// The presses of Ctrl-C before its start, if a later one aborts it even though no Python code
+    /// waits for it.
     presses: Option<usize>,
 }
 
@@ -78,7 +89,7 @@ fn this_thread() -> usize {
     MARK.with(|mark| std::ptr::from_ref(mark).addr())
 }
 
-fn closed() -> Failure {
+pub fn closed() -> Failure {
     Failure::Own(ErrorKind::Left, "this rank has closed the group".into())
 }
 
@@ -87,14 +98,14 @@ fn reentered() -> Failure {
 }
 
 impl Queue {
-    pub fn new(group: Group, heeds_ctrl_c: bool) -> Arc<Self> {
+    pub fn new(group: Group, defers_handlers: bool) -> Arc<Self> {
         Arc::new(Self {
             origin: Origin::here(),
             state: Mutex::default(),
             changed: Condvar::new(),
-            abort: group.abort_handle(),
+            abort: Abort { handle: group.abort_handle(), defers_handlers },
             group: Mutex::new(Some(group)),
-            heeds_ctrl_c,
+            parent: Mutex::default(),
             refused: AtomicUsize::new(0),
         })
     }
@@ -161,9 +172,27 @@ impl Queue {
     }
 
     /// Waits for an empty queue and a free turn, and says whether they came by the `deadline`.
-    pub fn drain(&self, deadline: Instant) -> bool {
-        let is_idle = |state: &mut State| state.jobs.is_empty() && state.owner.is_none();
+    /// A callback has the turn already, and need not wait.
+    fn drain(&self, deadline: Instant) -> bool {
+        let is_idle = |state: &mut State| match state.owner {
+            Some(owner) => owner == this_thread(),
+            None => state.jobs.is_empty(),
+        };
         matches!(self.watch(Some(deadline), |state| is_idle(state).then_some(())), Ok(Some(())))
+    }
+
+    /// Leaves the groups. Calls and sends in progress have until the `deadline`, and a group that is
+    /// then still in a call is aborted for the `reason`. Nobody hears of a failure.
+    pub fn leave_by(queues: &[Arc<Self>], deadline: Instant, reason: &str) {
+        let ours = || queues.iter().filter(|queue| queue.check_process().is_ok());
+        for queue in ours().filter(|queue| !queue.drain(deadline)) {
+            queue.abort.abort(reason);
+        }
+        let last = Instant::now() + GRACE;
+        for queue in ours().filter(|queue| queue.drain(last)) {
+            let limit = deadline.max(Instant::now() + GRACE);
+            let _ = queue.turn().and_then(|turn| turn.leave(Some(limit)));
+        }
     }
 
     /// It keeps the GIL, unless the job has to run at once: giving it up can cost a whole switch interval.
@@ -191,7 +220,7 @@ impl Queue {
             work: Mutex::new(Some(work)),
             outcome: OnceLock::new(),
             callbacks: Mutex::default(),
-            presses: self.heeds_ctrl_c.then(ctrl_c::presses),
+            presses: self.abort.defers_handlers.then(ctrl_c::presses),
         })
     }
 
@@ -239,7 +268,7 @@ impl Queue {
         if job.is_done() {
             return Some(callback);
         }
-        callbacks.push(callback);
+        callbacks.push((callback, Mask::of_this_thread()));
         None
     }
 
@@ -295,10 +324,17 @@ impl Turn<'_> {
         Ok(wait::finish(future, Some(&self.queue.abort))??)
     }
 
+    pub fn abort(&self, reason: &str) {
+        self.queue.abort.abort(reason);
+    }
+
     /// Closes the group, which waits for its sends, but not beyond the `deadline`.
     pub fn leave(&self, deadline: Option<Instant>) -> Result<()> {
         let group = self.queue.group.try_lock().ok_or_else(reentered)?.take();
         self.queue.state.lock().is_closed = true;
+        // The last group to go waits for the job's threads, which only `close` does.
+        let parent = self.queue.parent.lock().take();
+        drop(parent);
         let Some(group) = group else { return Ok(()) };
         Ok(wait::until(deadline, group.close(), Some(&self.queue.abort))?.unwrap_or(Ok(()))?)
     }
@@ -332,8 +368,9 @@ impl Turn<'_> {
         if !callbacks.is_empty() {
             self.queue.announce(self.queue.state.lock());
             reentry::attach(|py| {
-                for callback in callbacks.into_iter().map(|it| it.into_bound(py)) {
-                    if let Err(error) = callback.call0() {
+                for (callback, mask) in callbacks {
+                    let callback = callback.into_bound(py);
+                    if let Err(error) = mask.apply(|| callback.call0()) {
                         error.write_unraisable(py, Some(&callback));
                     }
                 }

@@ -1,6 +1,6 @@
 //! The handle of a collective call that has been started.
 
-use crate::{buffer::Lease, handle::Shared, queue::Job, reentry, wait};
+use crate::{call::Batch, handle::Shared, queue::Job, reentry, wait};
 use pyo3::prelude::*;
 use std::sync::Arc;
 
@@ -9,7 +9,8 @@ use std::sync::Arc;
 pub struct Started {
     pub shared: Arc<Shared>,
     pub job: Arc<Job>,
-    pub lease: Option<Py<Lease>>,
+    /// A task has none.
+    pub batch: Option<Py<Batch>>,
 }
 
 #[pymethods]
@@ -30,8 +31,8 @@ impl Started {
         let wait = || self.shared.queue().wait(&self.job, wait::deadline(timeout)?);
         // Giving up the GIL can cost a whole switch interval.
         let outcome = if self.job.is_done() { wait() } else { py.detach(wait) };
-        if let Some(lease) = self.lease.as_ref().filter(|_| self.job.is_done()) {
-            lease.get().end(py);
+        if let Some(batch) = self.batch.as_ref().filter(|_| self.job.is_done()) {
+            batch.get().release(py);
         }
         self.shared.raise(py, outcome).map(|ended| ended.is_some())
     }

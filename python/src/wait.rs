@@ -19,6 +19,20 @@ use std::{
 /// How long a signal may go unnoticed.
 const SIGNALS_EVERY: Duration = Duration::from_millis(25);
 
+/// How a signal ends the waits of one group.
+pub struct Abort {
+    pub handle: AbortHandle,
+    /// Whether signal handlers wait for the end of the call, as they do under Gloo, so that they can
+    /// use the group. Ctrl-C still ends the call.
+    pub defers_handlers: bool,
+}
+
+impl Abort {
+    pub fn abort(&self, reason: &str) {
+        self.handle.abort(reason);
+    }
+}
+
 struct Unpark(Thread);
 
 impl Wake for Unpark {
@@ -42,7 +56,7 @@ pub fn ignore_signals() {
 /// Runs `future` to its end. Call it without the GIL. If a signal handler raises, `group` is aborted
 /// first, so that the peers learn the true cause.
 #[inline]
-pub fn finish<F: Future>(future: F, group: Option<&AbortHandle>) -> Result<F::Output> {
+pub fn finish<F: Future>(future: F, group: Option<&Abort>) -> Result<F::Output> {
     let mut future = pin!(future);
     loop {
         if let Some(output) = until(None, future.as_mut(), group)? {
@@ -56,7 +70,7 @@ pub fn finish<F: Future>(future: F, group: Option<&AbortHandle>) -> Result<F::Ou
 pub fn until<F: Future>(
     deadline: Option<Instant>,
     future: F,
-    group: Option<&AbortHandle>,
+    group: Option<&Abort>,
 ) -> Result<Option<F::Output>> {
     let (mut future, mut next_look) = (pin!(future), None);
     loop {
@@ -75,7 +89,7 @@ pub fn until<F: Future>(
 fn sleep(
     deadline: Option<Instant>,
     next_look: &mut Option<Instant>,
-    group: Option<&AbortHandle>,
+    group: Option<&Abort>,
 ) -> Result<bool> {
     let now = Instant::now();
     if deadline.is_some_and(|deadline| deadline <= now) {
@@ -96,7 +110,7 @@ fn sleep(
 pub fn look_if_due(
     now: Instant,
     next_look: &mut Option<Instant>,
-    group: Option<&AbortHandle>,
+    group: Option<&Abort>,
 ) -> Result<bool> {
     let abort =
         |name: &dyn Display| group.inspect(|it| it.abort(&format!("interrupted by {name}")));
@@ -107,8 +121,14 @@ pub fn look_if_due(
         }
         return Ok(false);
     }
-    if takes_signals {
+    let defers_handlers = group.is_some_and(|it| it.defers_handlers);
+    let is_due = takes_signals && (!defers_handlers || ctrl_c::is_newly_pressed());
+    if is_due || takes_signals && !ctrl_c::is_counting() {
         let look = |py: Python<'_>| {
+            // The program may have put Python's own handler back, and a press may have gone uncounted.
+            if !is_due && !ctrl_c::start_counting(py)? {
+                return Ok(());
+            }
             py.check_signals().map_err(|error| {
                 abort(&error.get_type(py).name().map_or("a signal".into(), |it| it.to_string()));
                 Failure::Interrupted(Arc::new(error))

@@ -2,11 +2,13 @@
 
 import os
 import pickle
+import resource
 import signal
 import sys
 import time
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +22,18 @@ os.environ.update(ALLHANDS_INTERFACE="lo", GLOO_SOCKET_IFNAME="lo", OMP_NUM_THRE
 
 HANG = 120
 """The seconds after which a process is taken to hang."""
+
+
+@contextmanager
+def memory_capped(spare: int = 64 << 20) -> Iterator[None]:
+    """Lets this process map only `spare` bytes more than it has."""
+    limits = resource.getrlimit(resource.RLIMIT_AS)
+    mapped = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
+    resource.setrlimit(resource.RLIMIT_AS, (mapped + spare, limits[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_AS, limits)
 
 
 class Job:

@@ -9,11 +9,12 @@ import queue
 import signal
 import subprocess
 import sys
+import threading
 from typing import Any
 
 import numpy as np
 import pytest
-from conftest import HANG, Job
+from conftest import HANG, Job, memory_capped
 
 from allhands import Error, Group
 
@@ -286,3 +287,47 @@ def test_a_call_never_takes_the_place_of_one_that_was_refused(job: Job) -> None:
         job.await_mark("done1")
 
     job.groups(2, body)
+
+
+def test_a_forked_child_can_ask_for_the_rank_while_its_parent_polls(job: Job) -> None:
+    def body(group: Group) -> None:
+        def poll() -> None:
+            while True:
+                labelled.try_probe()
+
+        labelled = group.label("polled")
+        for _ in range(2):
+            threading.Thread(target=poll, daemon=True).start()
+        for _ in range(300):
+            if (child := os.fork()) == 0:
+                signal.alarm(HANG // 4)
+                os._exit(group.rank + group.size + group.local_size)
+            assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 2
+
+    job.groups(1, body)
+
+
+def test_an_object_that_there_is_no_memory_for_raises(job: Job) -> None:
+    def body(group: Group) -> None:
+        length = 200 << 20
+        if group.rank == 0:
+            job.await_mark("capped")
+            group.send_object(bytes(length), 1)
+            return job.await_mark("raised")
+        # There is room to receive it, but not to copy it into a `bytes`.
+        with memory_capped(length * 7 // 4), pytest.raises(MemoryError):
+            job.mark("capped")
+            group.recv_object(0)
+        job.mark("raised")
+
+    job.groups(2, body)
+
+
+def test_a_list_of_ranks_or_counts_that_no_memory_could_hold_is_refused(job: Job) -> None:
+    def body(group: Group) -> None:
+        with pytest.raises(Error, match="longer than any group"):
+            group.subgroup(range(1 << 50))
+        with pytest.raises(Error, match="longer than any group"):
+            group.allgather(np.ones(1), np.ones(1), counts=range(1 << 50))
+
+    job.groups(1, body)

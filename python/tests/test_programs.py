@@ -71,7 +71,9 @@ def test_status_names_the_rank_that_hangs_under_torchrun(tmp_path: Path) -> None
 import time, torch, torch.distributed as dist, allhands.torch
 dist.init_process_group("allhands")
 dist.all_reduce(torch.ones(1))
-time.sleep(600) if dist.get_rank() == 1 else dist.all_reduce(torch.ones(1))
+if dist.get_rank() == 1:
+    time.sleep(600)
+dist.all_reduce(torch.ones(1))
 """)
     meeting = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     command = [sys.executable, "-m", "torch.distributed.run", *meeting, "--nproc-per-node=2", "hang.py"]
@@ -79,13 +81,30 @@ time.sleep(600) if dist.get_rank() == 1 else dist.all_reduce(torch.ones(1))
         try:
             ask = [COMMAND, "status", "--json", "--stuck-after=1s", f"--pid={launcher.pid}"]
             deadline, answer = time.monotonic() + HANG, ""
-            while "has not entered allreduce" not in answer:
+            while "has not entered all_reduce" not in answer:
                 assert time.monotonic() < deadline and launcher.poll() is None, answer
                 time.sleep(1)
                 answer = subprocess.run(ask, capture_output=True, text=True, check=False).stdout
-            assert json.loads(answer)["suspects"] == [1]
+            report = json.loads(answer)
+            assert report["suspects"] == [1] and "rank 1 is at hang.py:6" in report["verdict"]
+            assert [rank["location"] for rank in report["ranks"]] == ["hang.py:7 (all_reduce)", "hang.py:6"]
         finally:
             launcher.terminate()
+
+
+def test_under_our_launcher_torchs_store_listens_only_on_loopback() -> None:
+    program = """
+import os, torch.distributed as dist
+store, rank, size = next(dist.rendezvous("env://"))
+port = f":{int(os.environ['MASTER_PORT']):04X}"
+sockets = [line.split() for path in ("/proc/net/tcp", "/proc/net/tcp6") if os.path.exists(path) for line in open(path)]
+print([fields[1].removesuffix(port) for fields in sockets if fields[1].endswith(port) and fields[3] == "0A"])
+store.set(f"looked{rank}", "")
+if rank == 0:
+    store.wait(["looked1"])
+"""
+    output = run(COMMAND, "run", "-n", 2, "--no-prefix", "--", sys.executable, "-c", program)
+    assert output == "['0100007F']\n" * 2
 
 
 def test_torchs_own_variables_serve_with_no_import_and_no_destroy(job: Job) -> None:

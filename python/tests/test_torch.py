@@ -2,21 +2,19 @@
 
 import os
 import signal
-import socket
 import sys
 import threading
 import time
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
 import pytest
 import torch
-import torch._dynamo  # Once here, and not in every rank.
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
-from conftest import HANG, Job
+from conftest import Job, memory_capped
 from torch import Tensor, nn, tensor
 from torch.distributed import checkpoint
 from torch.distributed._composable.fsdp import fully_shard
@@ -24,30 +22,12 @@ from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard, distribute_tensor
 from torch.nn.parallel import DistributedDataParallel
+from torch_support import IS_NEW, batch, model, same, world
 
 import allhands.torch
 from allhands.torch import Error
-from allhands.torch._launcher import host_store
 
 Op = dist.ReduceOp
-IS_NEW = torch.__version__ >= "2.14"
-
-
-def world(
-    job: Job, size: int, body: Callable[[int], object], backend: str = "allhands", killed: Sequence[int] = ()
-) -> list[Any]:
-    def run(rank: int) -> object:
-        dist.init_process_group(backend, f"file://{job.store}", world_size=size, rank=rank)
-        job.await_formed(rank, size)
-        result = body(rank)
-        dist.destroy_process_group()
-        return result
-
-    return job.fork(size, run, killed)
-
-
-def same(actual: Tensor, expected: Any) -> None:
-    torch.testing.assert_close(actual, torch.as_tensor(expected, dtype=actual.dtype), check_stride=False)
 
 
 def test_every_reduction_and_type_agrees_with_torch(job: Job) -> None:
@@ -138,6 +118,8 @@ def test_unusual_tensors_get_the_right_values(job: Job) -> None:
         group: Any = dist.group.WORLD
         group.allreduce(conjugated := tensor([1 + 2j]).conj()).wait()
         same(conjugated, [2 - 4j])
+        dist.all_reduce(negated := tensor([1 + 2j]).conj().imag)
+        same(negated, [-4])
         dist.all_reduce(expanded := tensor([1.0]).expand(3))
         same(expanded, [2, 2, 2])
         dist.broadcast(bytes_only := tensor([rank + 1.0]).to(torch.float8_e5m2), 1)
@@ -165,9 +147,10 @@ def test_unusual_tensors_get_the_right_values(job: Job) -> None:
 
 def test_wrong_tensors_are_refused_and_spoil_nothing(job: Job) -> None:
     def body(rank: int) -> None:
+        backend = dist.group.WORLD._get_backend(torch.device("cpu"))
         refusals: list[tuple[str, Any]] = [
-            ("only CPU tensors, but this one is on meta", lambda: dist.all_reduce(torch.ones(1, device="meta"))),
-            ("sparse", lambda: dist.broadcast(torch.eye(2).to_sparse(), 0)),
+            ("only CPU tensors, but this one is on meta", lambda: backend.allreduce([torch.ones(1, device="meta")])),
+            ("sparse", lambda: backend.broadcast([torch.eye(2).to_sparse()], 0)),
             ("makes no sense", lambda: dist.all_reduce(torch.ones(1), Op.BAND)),
             ("makes no sense", lambda: dist.all_reduce(torch.ones(1).to(torch.float8_e5m2))),
             ("do not divide", lambda: dist.all_to_all_single(torch.ones(3), torch.ones(3))),
@@ -216,15 +199,6 @@ def test_calls_made_by_callbacks_have_one_order_on_all_ranks(job: Job) -> None:
         assert [int(future.wait()[0]) for future in futures] == list(range(0, 800, 4))
 
     world(job, 2, body)
-
-
-def model() -> nn.Module:
-    torch.manual_seed(0)
-    return nn.Sequential(nn.Linear(6, 32), nn.Tanh(), nn.Linear(32, 32), nn.Tanh(), nn.Linear(32, 2))
-
-
-def batch(rank: int) -> Tensor:
-    return torch.linspace(-1, 1 + rank, 24).view(4, 6)
 
 
 def with_power_sgd(module: nn.Module) -> nn.Module:
@@ -374,7 +348,9 @@ def test_a_group_borrows_tensors_through_dlpack(job: Job) -> None:
     def body(group: allhands.Group) -> None:
         group.allreduce(data := torch.ones(3, 2, dtype=torch.bfloat16))
         same(data, [[2, 2]] * 3)
-        for text, wrong in [("not contiguous", data.t()), ("will not lend", nn.Parameter(torch.ones(1)))]:
+        conjugated = tensor([1 + 2j]).conj()
+        wrongs = {"not contiguous": data.t(), "will not lend": nn.Parameter(torch.ones(1))}
+        for text, wrong in (wrongs | {"resolve_conj": conjugated, "resolve_neg": conjugated.imag}).items():
             with pytest.raises(allhands.Error, match=text):
                 group.allreduce(wrong)
 
@@ -407,27 +383,6 @@ def test_a_group_can_be_destroyed_and_made_again(job: Job) -> None:
             dist.destroy_process_group()
 
     job.fork(2, body)
-
-
-def test_under_our_launcher_torchs_store_may_be_named(job: Job) -> None:
-    def body(rank: int) -> None:
-        if rank == 2:
-            # As under torchrun, neither rank holds the store. Theirs would listen on every interface.
-            store = host_store(listener, timedelta(seconds=HANG))
-            job.await_mark("done0")
-            job.await_mark("done1")
-            del store
-            return
-        os.environ.update(ALLHANDS_RANK=str(rank), ALLHANDS_SIZE="2", MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
-        os.environ.update(TORCHELASTIC_USE_AGENT_STORE="True", TORCHELASTIC_RESTART_COUNT="0")
-        dist.init_process_group("allhands")
-        dist.all_gather_object(ranks := [None, None], (rank, dist.get_rank()))
-        job.mark(f"done{rank}")
-        assert ranks == [(0, 0), (1, 1)]
-
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        port = listener.getsockname()[1]
-        job.fork(3, body)
 
 
 def test_a_tensor_is_held_until_its_call_ends_and_no_longer(job: Job) -> None:
@@ -503,17 +458,10 @@ def test_another_device_keeps_its_backend(job: Job) -> None:
     world(job, 2, body)
 
 
-def test_gloo_can_be_replaced(job: Job) -> None:
+def test_overlapping_tensors_with_no_memory_for_their_copies_raise(job: Job) -> None:
     def body(rank: int) -> None:
-        if not IS_NEW:
-            with pytest.raises(Error, match="lets nothing replace"):
-                allhands.torch.replace_gloo()
-            return
-        allhands.torch.replace_gloo()
-        dist.init_process_group("gloo", f"file://{job.store}", world_size=2, rank=rank)
-        assert dist.get_backend() == "gloo"
-        with pytest.raises(Error) as caught:
-            dist.all_reduce(torch.ones(1 + rank))
-        assert caught.value.kind == "Mismatch"
+        data = torch.empty(1 << 28, dtype=torch.uint8)
+        with memory_capped(), pytest.raises(Error, match="no memory for a copy"):
+            dist.all_to_all_single(data, data)
 
-    job.fork(2, body)
+    world(job, 1, body)

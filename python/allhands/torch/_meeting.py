@@ -1,31 +1,93 @@
 """How the ranks of a process group find each other."""
 
 import os
+import socket
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import timedelta
 from typing import Any
 
 from .. import _core
 from ._tensors import Error
 
 
-def form(options: Any, world: _core.Handle | None) -> _core.Handle:
-    """`world` is the default group, if there is one and it is ours."""
-    ranks, seconds = options.global_ranks_in_group, options.timeout.total_seconds()
-    if ranks and world is not None:
-        return world.subgroup(ranks).within(seconds)
+@dataclass(frozen=True)
+class Membership:
+    """This rank's place in a group. Groups that are made from one another belong to one job."""
+
+    handle: _core.Handle
+    job_ranks: list[int]
+    """Each rank's number in the job."""
+    settings: dict[str, Any]
+    """Those that the job was formed with."""
+
+    def subgroup(self, ranks: Sequence[int]) -> "Membership":
+        """A group of some of this one's ranks. It exchanges nothing, and waits for nothing."""
+        if outside := [rank for rank in ranks if not 0 <= rank < len(self.job_ranks)]:
+            raise Error(f"there is no rank {outside[0]} in a group of size {len(self.job_ranks)}")
+        job_ranks = [self.job_ranks[rank] for rank in ranks]
+        return Membership(self.handle.subgroup_of_job(job_ranks), job_ranks, self.settings)
+
+    def can_serve(self, settings: dict[str, Any]) -> bool:
+        """Whether a subgroup would do for a group that asks for `settings`. If not, it needs a job of its own."""
+        return not settings or settings == self.settings
+
+
+def form(
+    store: Any,
+    rank: int,
+    size: int,
+    timeout: timedelta,
+    settings: dict[str, Any],
+    *,
+    is_in_world: bool = False,
+    is_elastic: bool = False,
+) -> Membership:
+    """Forms a new job through torch's `store`. A group `is_in_world` if torch has made it of the launcher's ranks."""
+    if not 0 <= rank < size:
+        raise Error(f"there is no rank {rank} in a group of size {size}", "Setting")
+    seconds = timeout.total_seconds()
     # Torch's store serves this group alone. A scheduler's name would only split a world that spans several of its jobs.
-    job = os.environ.get("ALLHANDS_JOB", "").strip() or "default"
-    settings = {"job": job, "timeout": seconds, "connect_timeout": seconds, "interface": _interface()}
-    store = _Store(options.store)
+    job = _variable("ALLHANDS_JOB") or "default"
+    interface = _variable("ALLHANDS_INTERFACE") or _variable("GLOO_SOCKET_IFNAME")
+    defaults = {"job": job, "timeout": seconds, "connect_timeout": seconds, "interface": interface}
+    if not is_in_world and _reaches_beyond_the_launch(store, rank, size, seconds):
+        defaults["beyond_launch"] = True
+    adapter = _Store(store)
     try:
-        return _core.form(Error, True, (options.group_rank, options.group_size), store, False, settings)
+        handle = _core.form(Error, True, (rank, size), adapter, False, defaults | settings)
     finally:
         # Torch expects a store to go with its group: a FileStore then deletes its file.
-        store.store = None
+        adapter.store = None
+    # An elastic job can go on without a silent rank. Any other has nothing to gain by giving up early.
+    is_elastic = is_elastic or "min_size" in settings or _variable("ALLHANDS_MIN_SIZE") is not None
+    limits_silence = "liveness_timeout" in settings or _variable("ALLHANDS_LIVENESS_TIMEOUT") is not None
+    handle.prepare_for_torch(not (is_elastic or limits_silence))
+    return Membership(handle, list(range(size)), settings)
 
 
-def _interface() -> str | None:
-    ours, gloos = (os.environ.get(name, "").strip() for name in ("ALLHANDS_INTERFACE", "GLOO_SOCKET_IFNAME"))
-    return ours or gloos or None
+def _reaches_beyond_the_launch(store: Any, rank: int, size: int, seconds: float) -> bool:
+    """Under a torchrun of one host, groups listen on loopback and take a key of this host's. But a group may join
+    the ranks of several launches, as those of torchft do, so its ranks compare their hosts.
+    """
+    launched = _variable("WORLD_SIZE") or ""
+    if not launched.isdigit() or launched != _variable("LOCAL_WORLD_SIZE") or not 1 < size <= int(launched):
+        return False
+    keys, host = [f"allhands-host/{other}" for other in range(size)], socket.gethostname()
+    store.set(keys[rank], host)
+    deadline = time.monotonic() + seconds
+    # A wait in the store would not end on Ctrl-C.
+    while not store.check(keys):
+        if time.monotonic() > deadline:
+            absent = [other for other, key in enumerate(keys) if not store.check([key])]
+            raise Error(f"ranks {absent} did not come to form the group within {seconds:g}s", "Connect", absent)
+        time.sleep(0.01)
+    return any(store.get(key).decode() != host for key in keys)
+
+
+def _variable(name: str) -> str | None:
+    return os.environ.get(name, "").strip() or None
 
 
 class _Store:

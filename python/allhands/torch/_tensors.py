@@ -19,6 +19,9 @@ Memory = tuple[int, int, int, Tensor]
 """An address, a number of bytes, an element type, and what keeps them alive."""
 Tensors = Tensor | list[Tensor] | None
 
+INTEGERS = {torch.int8, torch.int16, torch.int32, torch.int64, torch.uint8, torch.uint16, torch.uint32}
+"""The types whose mean is truncated. Torch cannot divide a uint64."""
+
 _SCALARS = {getattr(torch, name): code for code, name in enumerate(_core.SCALARS)}
 _BYTES = _SCALARS[torch.uint8]
 _HALVES = {torch.complex32: torch.float16, torch.complex64: torch.float32, torch.complex128: torch.float64}
@@ -26,23 +29,46 @@ _PLAIN, _STRIDED = (Tensor, torch.nn.Parameter), torch.strided
 
 
 class NeedsCopy(Exception):
-    """A tensor's elements do not lie in its memory one after another."""
+    """The core cannot work on a tensor as it is: its elements are scattered, say, or they are integers to average."""
+
+
+class OnDevice(Error):
+    """A tensor is not on the CPU."""
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__(
+            f"allhands moves only CPU tensors, but this one is on {device}; "
+            'give that device a backend of its own, as in "cpu:allhands,cuda:nccl"'
+        )
+        self.device = device
+
+
+def check_device(tensors: list[Tensor]) -> list[Tensor]:
+    """Gives a copy of the list, which the caller is free to change during a call."""
+    for tensor in tensors:
+        if not tensor.is_cpu:
+            raise OnDevice(tensor.device)
+    return tensors.copy()
+
+
+def flattened(tensors: Any) -> list[Tensor]:
+    """Takes None, a tensor, or lists of those."""
+    if isinstance(tensors, list | tuple):
+        return [tensor for item in tensors for tensor in flattened(item)]
+    return [] if tensors is None else [tensors]
 
 
 def describe(tensor: Tensor, op: str | None) -> Memory:
     if type(tensor) not in _PLAIN:
         tensor = _unwrap(tensor)
     if not tensor.is_cpu:
-        raise Error(
-            f"allhands moves only CPU tensors, but this one is on {tensor.device}; "
-            'give that device a backend of its own, as in "cpu:allhands,cuda:nccl"'
-        )
+        raise OnDevice(tensor.device)
     if tensor.layout is not _STRIDED:
         raise Error(f"only all_reduce takes a sparse tensor, and only in COO layout; this one is {tensor.layout}")
     scalar = _SCALARS.get(tensor.dtype)
     if scalar is None:
         scalar = _unusual_scalar(tensor, op)
-    if not tensor.is_contiguous() or tensor.is_neg():
+    if not tensor.is_contiguous() or tensor.is_neg() or op == "mean" and tensor.dtype in INTEGERS:
         raise NeedsCopy
     return tensor.data_ptr(), tensor.nbytes, scalar, tensor
 
@@ -90,9 +116,9 @@ def packed(tensors: Any) -> Any:
         return [packed(tensor) for tensor in tensors]
     if tensors is None or tensors.layout is not _STRIDED:
         return tensors
-    if tensors.is_contiguous() and not (tensors.is_conj() or tensors.is_neg()):
-        return tensors
-    return tensors.detach().resolve_conj().resolve_neg().contiguous()
+    if tensors.is_conj() or tensors.is_neg():
+        return tensors.detach().resolve_conj().resolve_neg().contiguous()
+    return tensors if tensors.is_contiguous() else tensors.data.contiguous()
 
 
 def unpack(copies: Any, tensors: Any) -> None:
@@ -105,6 +131,9 @@ def unpack(copies: Any, tensors: Any) -> None:
 
 
 def overwrite(tensor: Tensor, values: Tensor) -> None:
+    if tensor.layout is _STRIDED and not tensor.is_inference() and 0 not in tensor.stride():
+        tensor.data.copy_(values)
+        return
     # The caller's modes belong to its thread, and this may be another.
     with torch.inference_mode(tensor.is_inference()), torch.no_grad():
         if tensor.is_sparse:

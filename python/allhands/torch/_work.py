@@ -1,47 +1,80 @@
 """The handle that torch gets for a call."""
 
+import sys
 import threading
-from collections import deque
 from collections.abc import Callable
-from contextlib import suppress
 from datetime import timedelta
-from typing import Any, ClassVar
+from functools import partial
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.futures import Future
 
 from .._core import Message, Started
 from ._tensors import Error
 
+# The values of torch's `WorkResult`.
+_SUCCESS, _TIMEOUT, _COMM_ERROR = 0, 1, 2
+TIMEOUT_KINDS = ("Absent", "Frozen", "Stalled", "Timeout")
+"""The kinds of error that torch would call a timeout."""
 
-class Several:
-    """Started calls of one group, which end in their order, as one."""
+# The values of torch's `OpType`.
+_OP_TYPES = {"broadcast": 0, "all_reduce": 1, "all_reduce_coalesced": 2, "reduce": 3, "all_gather": 4}
+_OP_TYPES |= {"all_gather_into_tensor": 5, "all_gather_coalesced": 6, "gather": 7, "scatter": 8, "reduce_scatter": 9}
+_OP_TYPES |= {"all_to_all_single": 10, "all_to_all": 11, "send": 12, "recv": 13, "barrier": 15}
+_OP_TYPES |= {"reduce_scatter_tensor": 16}
+_UNKNOWN_OP_TYPE = 100
 
-    def __init__(self, calls: list[Started]) -> None:
-        self._calls, self.is_done, self._call_back = calls, calls[-1].is_done, calls[-1]._call_back
 
-    def wait(self, timeout: float | None) -> bool:
-        return self._calls[-1].wait(timeout) and all(call.wait() for call in self._calls)
+# What Gloo gives too. `torch.futures.Future` is a subclass that takes three times as long to make.
+_new_future: "Callable[[], Future[Any]]" = partial(torch._C.Future, [])  # type: ignore[assignment]
+
+
+def _completed(value: object) -> "Future[Any]":
+    future = _new_future()
+    future.set_result(value)
+    return future
+
+
+_SUCCEEDED = _completed(_SUCCESS)
+
+
+class _Inquiry(threading.local):
+    found: "list[Work] | None" = None
+
+
+_inquiry = _Inquiry()
+
+
+def work_behind(wrapper: dist.Work) -> "Work | None":
+    """Torch gives programs a wrapper that forwards only some methods. `get_future` is always one of them."""
+    found: list[Work] = []
+    _inquiry.found = found
+    try:
+        wrapper.get_future()
+    except RuntimeError:
+        pass  # It is another backend's, and has no future.
+    finally:
+        _inquiry.found = None
+    return found[0] if found else None
 
 
 class Work(dist.Work):
-    """`started` is None if the call has ended already."""
+    """A call that has ended well, as a blocking call has by the time it returns."""
 
-    _future: "torch.futures.Future[list[Tensor]] | None" = None
-
-    def __init__(self, started: Started | Several | Message | None, outputs: list[Tensor]) -> None:
-        dist.Work.__init__(self)
-        self._started, self._outputs = started, outputs
+    origin: tuple[str, int, timedelta] = ("", 0, timedelta(0))
+    """The call's name, its number in the group, and the group's timeout."""
+    chunks = 0
+    """If not 0, the result is the output cut into this many parts, as Gloo's is."""
+    outputs: list[Tensor]
 
     def wait(self, timeout: timedelta | None = None) -> bool:
-        # Torch writes "no timeout" as zero.
-        if self._started is not None and not self._started.wait(timeout.total_seconds() if timeout else None):
-            raise Error(f"the call has not ended within {timeout}, and goes on", "Timeout")
         return True
 
     def is_completed(self) -> bool:
-        return self._started is None or self._started.is_done()
+        return True
 
     def is_success(self) -> bool:
         return self.exception() is None
@@ -50,7 +83,7 @@ class Work(dist.Work):
         try:
             if self.is_completed():
                 self.wait()
-        except Error as error:
+        except RuntimeError as error:
             return error
         return None
 
@@ -59,101 +92,153 @@ class Work(dist.Work):
 
     def result(self) -> list[Tensor]:
         self.wait()
-        return self._outputs
+        return list(self.outputs[0].chunk(self.chunks)) if self.chunks and self.outputs[0].dim() else self.outputs
 
     def get_future(self) -> Any:
-        if self._future is None:
-            ended: torch.futures.Future[None] = torch.futures.Future()
-            # C++ takes what `set_exception` leaves for a value, and crashes. Raising in `then` is safe.
-            self._future = ended.then(lambda _: self.result())
-            self._at_end(lambda: ended.set_result(None))
-        return self._future
+        if _inquiry.found is not None:
+            _inquiry.found.append(self)
+            return _SUCCEEDED
+        return self._future_of_outputs()
 
-    def _at_end(self, callback: Callable[[], None]) -> None:
-        if isinstance(self._started, Started | Several):
-            self._started._call_back(callback)
-        else:
-            callback()
+    def _future_of_outputs(self) -> "Future[Any]":
+        return _completed(self.result())
 
+    def get_future_result(self) -> Any:
+        return _SUCCEEDED
 
-class _Ended(Work):
-    """Stands for any call made with `asyncOp` off, for which NCCL gives no handle at all."""
+    def _get_op_type(self) -> int:
+        return _OP_TYPES.get(self.origin[0], _UNKNOWN_OP_TYPE)
 
-    def result(self) -> list[Tensor]:
-        raise Error("a call made with asyncOp=False has no result or future; its tensor has been updated")
+    def _get_sequence_number(self) -> int:
+        return self.origin[1]
 
-    get_future = result
-
-
-ENDED = _Ended(None, [])
+    @property
+    def timeout(self) -> timedelta:
+        return self.origin[2]
 
 
-class HeldWork(Work):
-    """An older PyTorch may keep only the C++ half of a handle, whose `wait` then never returns.
+class StartedWork(Work):
+    """A call that may still be in progress."""
 
-    Nothing tells when C++ lets go, so each is held until its end has been seen, and a little longer.
-    """
-
-    _unseen: ClassVar[dict[int, "HeldWork"]] = {}
-    _seen: ClassVar[deque["HeldWork"]] = deque(maxlen=4)
-    _MOST_UNSEEN = 4096
-
-    def __init__(self, started: Started | Several | None, outputs: list[Tensor]) -> None:
-        super().__init__(started, outputs)
-        self._unseen[id(self)] = self
-        if len(self._unseen) > self._MOST_UNSEEN:
-            for work in list(self._unseen.values())[: self._MOST_UNSEEN // 2]:
-                work.is_completed()
+    started: Started | Message
+    _future: "Future[Any] | None" = None
+    _outcome: "Future[int] | None" = None
+    _unreported: "list[Future[int]] | None" = None
+    """Holds the outcome's future until one thread takes it out to complete it."""
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         try:
-            return super().wait(timeout)
-        finally:
-            self.is_completed()
-
-    def is_completed(self) -> bool:
-        is_done = super().is_completed()
-        if is_done and self._unseen.pop(id(self), None) is not None:
-            self._seen.append(self)
-        return is_done
-
-
-class MessageWork(Work):
-    """`finish` must run once after a receive, before anyone is told of its end."""
-
-    _started: Message
-
-    def __init__(self, message: Message, outputs: list[Tensor], finish: Callable[[], None] | None = None) -> None:
-        super().__init__(message, outputs)
-        self._finish, self._finishing = finish, threading.Lock()
-
-    def wait(self, timeout: timedelta | None = None) -> bool:
-        super().wait(timeout)
-        with self._finishing:
-            if self._finish is not None:
-                self._finish()
-                self._finish = None
+            # Torch writes "no timeout" as zero.
+            has_ended = self._wait(timeout.total_seconds() if timeout else None)
+        except Exception as error:
+            self._report(_TIMEOUT if getattr(error, "kind", "") in TIMEOUT_KINDS else _COMM_ERROR)
+            raise
+        if not has_ended:
+            raise Error(f"{self.origin[0]} has not ended within {timeout}, and goes on", "Timeout")
+        if self._unreported:
+            self._report(_SUCCESS)
         return True
 
+    def _wait(self, seconds: float | None) -> bool:
+        return self.started.wait(seconds)
+
     def is_completed(self) -> bool:
-        is_done = self._started.is_done()
+        # This must not wait. The group takes a wait as a sign that the program has seen the call's error.
+        return self.started.is_done()
+
+    def _settle(self) -> None:
+        """Waits, and leaves any error to be raised by a later wait."""
+        try:
+            self.wait()
+        except RuntimeError:
+            pass
+
+    def _report(self, outcome: int) -> None:
+        try:
+            future = (self._unreported or []).pop()
+        except IndexError:
+            return
+        future.set_result(outcome)
+
+    def _future_of_outputs(self) -> "Future[Any]":
+        if self._future is None:
+            ended = _new_future()
+            # C++ takes what `set_exception` leaves for a value, and crashes. Raising in `then` is safe.
+            self._future = ended.then(lambda _: self.result())
+            self._at_end(partial(ended.set_result, None))
+        return self._future
+
+    def noticed_end(self) -> "Future[int]":
+        """A future of the outcome, which completes once a wait has noticed the end."""
+        if self._outcome is None:
+            self._outcome = _new_future()
+            self._unreported = [self._outcome]
+        return self._outcome
+
+    def get_future_result(self) -> Any:
+        outcome = self.noticed_end()
+        # Torch's flight recorder asks this of every call, from C++. To tell it at once, the worker would need
+        # the GIL after each call, so it is told when the end is noticed. A program that asks is told at once.
+        asker = sys._getframe().f_back
+        code = asker and asker.f_code
+        if code and ("get_future_result" in code.co_names or "get_future_result" in code.co_consts):
+            self._at_end(self._settle)
+        return outcome
+
+    def _at_end(self, callback: Callable[[], None]) -> None:
+        assert isinstance(self.started, Started)
+        self.started._call_back(callback)
+
+
+class MessageWork(StartedWork):
+    """A send, and the base of a receive."""
+
+    started: Message
+
+    def is_completed(self) -> bool:
+        is_done = self.started.is_done()
         if is_done:
-            with suppress(Error):
-                self.wait()
+            self._settle()
         return is_done
-
-    def source_rank(self) -> int:
-        self.wait()
-        if self._started.source is None:
-            raise Error("only a receive has a source")
-        return self._started.source
-
-    _source_rank = source_rank
 
     def _at_end(self, callback: Callable[[], None]) -> None:
         def watch() -> None:
-            with suppress(Error):
-                self.wait()
+            self._settle()
             callback()
 
         threading.Thread(target=watch, daemon=True).start()
+
+    def source_rank(self) -> int:
+        self.wait()
+        if self.started.source is None:
+            raise Error("only a receive has a source")
+        return self.started.source
+
+    _source_rank = source_rank
+
+
+class ReceiveWork(MessageWork):
+    nbytes: int
+    """How long the message must be."""
+    copy_back: Callable[[], None] | None = None
+    """Runs once, before anyone is told of the end, if the message comes into a copy of the tensor."""
+    _copying = threading.RLock()
+
+    def _wait(self, seconds: float | None) -> bool:
+        message = self.started
+        if not message.wait(seconds):
+            return False
+        if message.count != self.nbytes:
+            tensor = self.outputs[0]
+            raise Error(
+                f"recv: rank {message.source} sent {message.count} bytes with tag {message.tag}, but the tensor "
+                f"has {self.nbytes} ({tensor.numel()} of {tensor.dtype})",
+                "Mismatch",
+                [] if message.source is None else [message.source],
+            )
+        if self.copy_back is not None:
+            with self._copying:
+                if self.copy_back is not None:
+                    self.copy_back()
+                    self.copy_back = None
+        return True

@@ -1,0 +1,224 @@
+"""A plain `Backend` under torch's own process group, from PyTorch 2.14 on.
+
+Calls reach it through torch's dispatcher, so all that lives there works as it does for Gloo: `wait_tensor`,
+tracing, tensor subclasses, hooks, the flight recorder and the checks for NaN and for shapes.
+"""
+
+import copy
+import uuid
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch._C import _distributed_c10d as c10d
+from torch.distributed.constants import default_pg_timeout
+
+from . import _meeting, _patches
+from ._calls import Calls
+from ._meeting import Membership
+from ._options import HAS_BACKENDS, Options, settings_of
+from ._tensors import Error, OnDevice
+from ._work import TIMEOUT_KINDS, Work
+
+
+class Backend(Calls, c10d.Backend):
+    """What `ProcessGroupGloo` is: a group that is formed through a store, with no `init_process_group`.
+
+        backend = allhands.torch.Backend(store, rank, size, timeout)
+        backend.allreduce([tensor]).wait()
+
+    It can be registered with a `ProcessGroup`. With `enable_reconfigure`, it forms in `reconfigure`.
+    """
+
+    __module__ = "allhands.torch"
+    _options_class: type[Options] = Options
+    _gloo_class = getattr(c10d, "ProcessGroupGloo", None)
+    """PyTorch's own, which the switch takes the name from."""
+
+    # Torch crashes unless each of these is overridden.
+    supports_coalescing = supports_time_estimate = supports_window = False
+    supports_reconfigure = supports_shrinking = supports_splitting = True
+
+    def __init__(
+        self,
+        store: c10d.Store,
+        rank: int,
+        size: int,
+        timeout: timedelta | Options | None = None,
+        enable_reconfigure: bool = False,
+        *,
+        options: Options | None = None,
+        _membership: Membership | None = None,
+    ) -> None:
+        if not HAS_BACKENDS:
+            raise Error(f"a Backend that is written in Python needs PyTorch 2.14, not {torch.__version__}", "Setting")
+        if timeout is not None and not isinstance(timeout, timedelta):  # Gloo's class takes options in that place.
+            options, timeout = timeout, None
+        if timeout is None:
+            timeout = default_pg_timeout if options is None else options._timeout
+        _patches.apply()
+        c10d.Backend.__init__(self, rank, size)
+        self._store: c10d.Store | None = store
+        self._meeting_store: c10d.Store | None = None
+        """Where the present ranks met, if `reconfigure` chose them."""
+        self._rank, self._size, self._timeout = rank, size, timeout
+        self._options = copy.copy(options) if isinstance(options, Options) else self._options_class()
+        self._options._timeout = timeout
+        self._options.enable_reconfigure = enable_reconfigure or getattr(options, "enable_reconfigure", False)
+        self._identity = uuid.uuid4().hex
+        self._gloo: Any = None
+        self._dependants: list[Backend] = []
+        """The backends that end with this one."""
+        self._has_fixed_place = False
+        """Whether a process group has read its rank and size, and would not notice a change."""
+        if self._options.enable_reconfigure:
+            self._handle, self._compressions = _Unformed(), {}  # type: ignore[assignment]
+        else:
+            self._adopt(_membership or _meeting.form(store, rank, size, timeout, settings_of(options)), timeout)
+
+    @property
+    def options(self) -> Any:
+        return self._options
+
+    def getBackendName(self) -> str:
+        return self._name
+
+    def rank(self) -> int:
+        return self._rank
+
+    def size(self) -> int:
+        return self._size
+
+    def set_timeout(self, timeout: timedelta) -> None:
+        super().set_timeout(timeout)
+        self._options._timeout = timeout
+        if self._gloo is not None:
+            self._gloo.set_timeout(timeout)
+
+    def get_error(self) -> Any:
+        kind = self._handle.failure() if self._membership else None
+        if kind is None:
+            return c10d.ErrorType.SUCCESS
+        return c10d.ErrorType.TIMEOUT if kind in TIMEOUT_KINDS else c10d.ErrorType.COMM_ERROR
+
+    def split(self, store: c10d.Store, ranks: list[int], opts: Any) -> "Backend | None":
+        if self._rank not in ranks:
+            # An older torch crashes on None. It gets a backend that never forms, which a patch throws away.
+            return None if torch.__version__ >= "2.16.0.dev" else type(self)(store, 0, 1, enable_reconfigure=True)
+        child = self._subgroup(store, ranks, opts._timeout, opts)
+        outer = self._options.global_ranks_in_group or range(self._size)
+        child.options.global_ranks_in_group = [outer[rank] for rank in ranks]
+        return child
+
+    def shrink(self, ranks_to_exclude: list[int], shrink_flags: int = 0, opts_override: Any = None) -> "Backend":
+        """Only the ranks that stay call it. The others may be dead, and this group may have failed."""
+        if self._rank in ranks_to_exclude:
+            raise Error(f"shrink: rank {self._rank} is excluded, and only the ranks that stay call it")
+        ranks = [rank for rank in range(self._size) if rank not in ranks_to_exclude]
+        store = c10d.PrefixStore(f"shrink/{sorted(ranks_to_exclude)}/", self._open_store())
+        return self._subgroup(store, ranks, self._timeout, opts_override or self._options)
+
+    def merge(self, store: c10d.Store, opts: Any, rank: int, size: int) -> "Backend":
+        return type(self)(store, rank, size, opts._timeout, options=opts)
+
+    def _subgroup(self, store: c10d.Store, ranks: list[int], timeout: timedelta, options: Any) -> "Backend":
+        parent, options = self._membership, copy.copy(options) if isinstance(options, Options) else None
+        if options is not None:
+            options.enable_reconfigure = False
+        membership = parent.subgroup(ranks) if parent and parent.can_serve(settings_of(options)) else None
+        return type(self)(store, ranks.index(self._rank), len(ranks), timeout, options=options, _membership=membership)
+
+    def get_reconfigure_handle(self) -> str:
+        return f"allhands:{self._identity}"
+
+    def reconfigure(self, opts: Any) -> Work:
+        """Leaves the present group, if there is one, and forms another of the ranks whose handles are given."""
+        if not self._options.enable_reconfigure:
+            raise Error("reconfigure needs a group that was made with enable_reconfigure=True")
+        handles = list(opts.handles) if isinstance(opts.handles, list) else sorted(opts.handles)
+        if self.get_reconfigure_handle() not in handles or len(set(handles)) != len(handles):
+            raise Error("reconfigure needs each rank's handle once, and this rank's among them")
+        rank, size = handles.index(self.get_reconfigure_handle()), len(handles)
+        if self._has_fixed_place and (rank, size) != (self._rank, self._size):
+            raise Error(
+                "PyTorch lets reconfigure change the rank and size only of a group that has no other backend, "
+                "and that init_process_group has made"
+            )
+        self._leave(0, "the process group was reconfigured with a call in progress", for_good=False)
+        self._meeting_store = c10d.PrefixStore(f"reconfigure/{opts.uuid}/", self._open_store())
+        timeout, settings = opts.timeout or self._timeout, settings_of(self._options)
+        self._adopt(_meeting.form(self._meeting_store, rank, size, timeout, settings, is_elastic=True), self._timeout)
+        return self._work(None, [])
+
+    def _open_store(self) -> c10d.Store:
+        if self._store is None:
+            raise Error("this rank has closed the group", "Left")
+        return self._store
+
+    def _backend_for_devices(self, refusal: OnDevice) -> Any:
+        """Gloo keeps the devices that we do not serve. It starts with the first call that needs it."""
+        if self._gloo is None:
+            if self._gloo_class is None or refusal.device.type not in dist.Backend.backend_capability["gloo"]:
+                raise refusal
+            store = c10d.PrefixStore("gloo/", self._meeting_store or self._open_store())
+            self._gloo = self._gloo_class(store, self._rank, self._size, self._timeout)
+        return self._gloo
+
+    def _leave(self, seconds: float, reason: str, for_good: bool = True) -> None:
+        super()._leave(seconds, reason)
+        for dependant in self._dependants:
+            dependant._leave(0, reason)
+        # Torch expects a store to go with its group: a FileStore then deletes its file.
+        self._gloo = self._meeting_store = None
+        if for_good:
+            self._store = None
+            _patches.release(self)
+
+
+class _Unformed:
+    """Stands for the handle of a group that has yet to be reconfigured."""
+
+    def __getattr__(self, _: str) -> Any:
+        raise Error("a group that was made with enable_reconfigure=True takes no calls until it is reconfigured")
+
+
+class _ReconfigurableGroup(dist.ProcessGroup):
+    """Torch's own group reads the rank and size from its backend's C++ half, which Python cannot change."""
+
+    def __init__(self, store: c10d.Store, backend: Backend) -> None:
+        super().__init__(store, backend.rank(), backend.size())
+        self._backend = backend
+
+    def getRank(self) -> int:
+        return self._backend.rank()
+
+    def getSize(self) -> int:
+        return self._backend.size()
+
+
+def create_backend(request: Any, pg_options: object, backend_class: type[Backend] = Backend) -> Any:
+    """What torch calls for each new group that asks for our backend."""
+    ranks, options = request.global_ranks_in_group, pg_options if isinstance(pg_options, Options) else None
+    world = _patches.calls_of(dist.group.WORLD) if ranks else None
+    parent = world._membership if world and not request.enable_reconfigure else None
+    membership = parent.subgroup(ranks) if parent and parent.can_serve(settings_of(options)) else None
+    place = request.group_rank, request.group_size
+    if membership is None and not request.enable_reconfigure:
+        membership = _meeting.form(request.store, *place, request.timeout, settings_of(options), is_in_world=True)
+    backend = backend_class(
+        request.store, *place, request.timeout, request.enable_reconfigure, options=options, _membership=membership
+    )
+    backend.options.global_ranks_in_group, backend.options.group_name = ranks, request.group_id
+    if not request.enable_reconfigure:
+        return backend
+    devices = _patches.backends_of_new_group()
+    if len(set(devices.values())) > 1:
+        return backend
+    group, kind = _ReconfigurableGroup(request.process_group.get_group_store(), backend), _patches.CUSTOM
+    group.bound_device_id = request.process_group.bound_device_id
+    group._set_default_backend(kind)
+    for device in devices:
+        group._register_backend(torch.device(device), kind, backend)
+    backend._has_fixed_place = False
+    return group
