@@ -69,7 +69,10 @@ pub mod internal {
     pub use crate::{
         bootstrap::is_launched,
         stragglers::recording,
-        types::{Algorithm, Tuning, settings::secret_from_env},
+        types::{
+            Algorithm, Tuning,
+            settings::{secret_from_env, setting_names},
+        },
     };
 
     /// Asking a running job what it is doing.

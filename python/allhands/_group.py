@@ -22,10 +22,15 @@ class Settings(TypedDict, total=False):
     job: str
     transport: Literal["auto", "tcp"]
     interface: str
+    mesh: Literal["full", "lazy"]
+    ports: str | int
     advertise: str
     secret: str
     encrypt: bool
     tls: tuple[str | os.PathLike[str], str | os.PathLike[str], str | os.PathLike[str]]
+    tls_cert: str | os.PathLike[str]
+    tls_key: str | os.PathLike[str]
+    tls_ca: str | os.PathLike[str]
     timeout: float
     connect_timeout: float
     liveness_timeout: float
@@ -33,6 +38,8 @@ class Settings(TypedDict, total=False):
     streams: int
     reproducible: bool
     check_labels: bool
+    stragglers: bool
+    record: str | os.PathLike[str]
     min_size: int
     replaces: int
 

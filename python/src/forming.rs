@@ -72,30 +72,33 @@ fn setting(text: String) -> Failure {
 }
 
 fn set(builder: Builder, name: &str, value: &Bound<'_, PyAny>) -> Result<Builder> {
-    let time = || wait::seconds(value.extract()?);
     Ok(match name {
-        "job" => builder.job(value.extract::<String>()?),
-        "interface" => builder.interface(value.extract::<String>()?),
-        "advertise" => builder.advertise(value.extract::<String>()?),
-        "secret" => builder.secret(value.extract::<String>()?),
-        "transport" => builder.transport(value.extract::<&str>()?.parse()?),
-        "timeout" => builder.timeout(time()?),
-        "connect_timeout" => builder.connect_timeout(time()?),
-        "liveness_timeout" => builder.liveness_timeout(time()?),
-        "encrypt" => builder.encrypt(value.extract()?),
         "tls" => {
             let (cert, key, ca): (PathBuf, PathBuf, PathBuf) = value.extract()?;
             builder.tls(cert, key, ca)
         }
-        "compression" => builder.compression(value.extract::<&str>()?.parse()?),
-        "streams" => builder.streams(value.extract()?),
-        "reproducible" => builder.reproducible(value.extract()?),
-        "check_labels" => builder.check_labels(value.extract()?),
         "beyond_launch" => builder.beyond_launch(value.extract()?),
-        "min_size" => builder.min_size(value.extract()?),
-        "replaces" => builder.replaces(value.extract()?),
-        _ => return Err(setting("there is no such setting".into())),
+        _ => builder.set(name, &as_text(value)?)?,
     })
+}
+
+/// A keyword's value as its variable would hold it.
+fn as_text(value: &Bound<'_, PyAny>) -> PyResult<String> {
+    if let Ok(is_on) = value.extract::<bool>() {
+        Ok(is_on.to_string())
+    } else if let Ok(number) = value.extract::<f64>() {
+        Ok(number.to_string())
+    } else if value.hasattr("__fspath__")? {
+        value.call_method0("__fspath__")?.extract()
+    } else {
+        value.extract()
+    }
+}
+
+/// The keywords that [`form`] takes from the core's table of settings.
+#[pyfunction]
+pub fn setting_names() -> Vec<&'static str> {
+    allhands::internal::setting_names().collect()
 }
 
 /// The launcher gives the rank and size if there is no `place`, and the store if there is none.
@@ -117,7 +120,6 @@ pub fn form(
             let changed = reentry::run(value.py(), || set(builder, name, &value));
             builder = changed.map_err(|failure| match failure {
                 Failure::Raised(cause) => setting(format!("{name}: {cause}")),
-                Failure::Own(_, text) => setting(format!("{name}: {text}")),
                 other => other,
             })?;
         }

@@ -41,6 +41,7 @@ fn _core(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<message::Message>()?;
     module.add_function(wrap_pyfunction!(command, module)?)?;
     module.add_function(wrap_pyfunction!(forming::form, module)?)?;
+    module.add_function(wrap_pyfunction!(forming::setting_names, module)?)?;
     module.add_function(wrap_pyfunction!(exit::leave_all, module)?)?;
     module.add_function(wrap_pyfunction!(reentry::close_reentry, module)?)?;
     module.add_function(wrap_pyfunction!(logging::flush_warnings, module)?)

@@ -13,7 +13,8 @@ import pytest
 from conftest import Job
 from numpy.testing import assert_array_equal as same
 
-from allhands import Error, Group
+from allhands import Error, Group, _core
+from allhands._group import Settings
 
 INTEGERS = ["int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"]
 FLOATS = ["float16", "float32", "float64"]
@@ -159,20 +160,36 @@ def test_bad_arguments_are_refused_and_spoil_nothing(job: Job) -> None:
 
 @pytest.mark.parametrize("setting", [{"colour": 1}, {"timeout": -1}, {"timeout": "soon"}, {"secret": b"hidden"}])
 def test_a_wrong_setting_is_named(setting: Any) -> None:
-    with pytest.raises(Error, match=f"^{next(iter(setting))}: ") as caught:
+    with pytest.raises(Error, match=next(iter(setting))) as caught:
         Group.from_env(**setting)
     assert caught.value.kind == "Setting" and "hidden" not in str(caught.value)
 
 
-def test_encryption_works_with_a_secret_and_is_refused_without(job: Job) -> None:
+def test_every_setting_is_a_keyword_with_a_type() -> None:
+    assert set(Settings.__annotations__) == {*_core.setting_names(), "tls"}
+    for name in _core.setting_names():
+        with pytest.raises(Error, match=f"^{name}: TypeError"):
+            Group.from_env(**{name: object()})
+
+
+def test_keywords_take_numbers_switches_text_and_paths(job: Job) -> None:
+    settings = {"mesh": "lazy", "ports": "20000-29999", "stragglers": True, "streams": 2, "timeout": float("inf")}
+    record = job.folder / "record"
+    record.mkdir()
+    assert job.groups(2, lambda group: group.allgather_objects(group.rank), record=record, **settings) == [[0, 1]] * 2
+    assert list(record.iterdir())
+
+
+def test_encryption_works_with_a_secret_and_without(job: Job) -> None:
     def body(group: Group) -> int:
         total = bytearray([group.rank + 1])
         group.allreduce(total)
         return total[0]
 
     assert job.groups(2, body, secret="ours", encrypt=True, transport="tcp") == [3, 3]
-    with pytest.raises(Error, match="ALLHANDS_SECRET"):
-        Group.connect(job.store, 0, 2, encrypt=True)
+    assert job.groups(2, body, encrypt=True, transport="tcp") == [3, 3]
+    with pytest.raises(Error, match="ALLHANDS_SECRET is blank"):
+        Group.connect(job.store, 0, 2, secret="")
     with pytest.raises(Error, match="absent"):
         Group.connect(job.store, 0, 2, tls=(job.folder / "absent",) * 3)
 

@@ -43,11 +43,32 @@ impl<G> Builder<G> {
         }
     }
 
-    fn set(mut self, change: impl FnOnce(&mut Settings)) -> Self {
+    fn change(mut self, change: impl FnOnce(&mut Settings)) -> Self {
         if let Ok(settings) = &mut self.settings {
             change(settings);
         }
         self
+    }
+
+    /// Changes a setting by its name and from text, as when both come from a file of the program's.
+    ///
+    /// The name is that of the setting's variable, in small letters and without `ALLHANDS_`, and the
+    /// text is what the variable would hold.
+    ///
+    /// ```
+    /// let builder = allhands::Builder::from_env().set("timeout", "5m")?.set("mesh", "lazy")?;
+    /// # Ok::<(), allhands::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// [`Setting`](crate::ErrorKind::Setting), if there is no such setting, or if the text or one of the
+    /// variables does not parse.
+    pub fn set(self, name: &str, text: &str) -> Result<Self> {
+        let mut settings = self.settings?;
+        settings.set(name, text)?;
+        // A name that is given in code goes before the launcher's.
+        let job = if name == "job" { Some(settings.job.clone()) } else { self.job };
+        Ok(Self { job, settings: Ok(settings), ..self })
     }
 
     /// The name that keeps this job apart from others in the store (`ALLHANDS_JOB`, else the
@@ -58,51 +79,51 @@ impl<G> Builder<G> {
 
     /// How ranks on one host exchange data (`ALLHANDS_TRANSPORT`).
     pub fn transport(self, transport: Transport) -> Self {
-        self.set(|it| it.transport = transport)
+        self.change(|it| it.transport = transport)
     }
 
     /// The interface, address or subnet to listen on (`ALLHANDS_INTERFACE`, else all of them). With
     /// a list, long transfers are spread over all that it names.
     pub fn interface(self, interface: impl Into<String>) -> Self {
-        self.set(|it| it.interface = Some(interface.into()))
+        self.change(|it| it.interface = Some(interface.into()))
     }
 
     /// The ports to choose from (`ALLHANDS_PORTS`, else any). Each rank listens on one.
     pub fn ports(self, ports: RangeInclusive<u16>) -> Self {
-        self.set(|it| it.ports = Some(ports))
+        self.change(|it| it.ports = Some(ports))
     }
 
     /// The `host` or `host:port` that peers should dial (`ALLHANDS_ADVERTISE`, else its own).
     pub fn advertise(self, address: impl Into<String>) -> Self {
-        self.set(|it| it.advertise = Some(address.into()))
+        self.change(|it| it.advertise = Some(address.into()))
     }
 
     /// The limit on forming the group (`ALLHANDS_CONNECT_TIMEOUT`, else 5 minutes).
     pub fn connect_timeout(self, limit: Duration) -> Self {
-        self.set(|it| it.connect_timeout = limit.min(FOREVER))
+        self.change(|it| it.connect_timeout = limit.min(FOREVER))
     }
 
     /// The limit on one call (`ALLHANDS_TIMEOUT`, else 30 minutes).
     pub fn timeout(self, limit: Duration) -> Self {
-        self.set(|it| it.timeout = limit.min(FOREVER))
+        self.change(|it| it.timeout = limit.min(FOREVER))
     }
 
     /// The silence after which a rank counts as frozen (`ALLHANDS_LIVENESS_TIMEOUT`, else 30
     /// seconds). The group uses the shortest that any rank asks for.
     pub fn liveness_timeout(self, limit: Duration) -> Self {
-        self.set(|it| it.liveness_timeout = limit.min(FOREVER))
+        self.change(|it| it.liveness_timeout = limit.min(FOREVER))
     }
 
     /// The secret that both ends of every connection must prove (`ALLHANDS_SECRET`). Without one,
     /// the job's key comes from its store if that is private, and otherwise from `~/.allhands-key`.
     pub fn secret(self, secret: impl Into<String>) -> Self {
-        self.set(|it| it.secret = Some(Secret(secret.into())))
+        self.change(|it| it.secret = Some(Secret(secret.into())))
     }
 
     /// Encrypts every TCP connection with TLS 1.3, or none (`ALLHANDS_ENCRYPT`, else those between
     /// hosts). If one rank turns it off, all must.
     pub fn encrypt(self, on: bool) -> Self {
-        self.set(|it| it.encrypt = Some(on))
+        self.change(|it| it.encrypt = Some(on))
     }
 
     /// Encrypts with mutual TLS, from the paths of three PEM files: this rank's certificate and any
@@ -114,74 +135,74 @@ impl<G> Builder<G> {
         key: impl Into<PathBuf>,
         ca: impl Into<PathBuf>,
     ) -> Self {
-        self.set(|it| it.tls = TlsFiles::new(cert, key, ca))
+        self.change(|it| it.tls = TlsFiles::new(cert, key, ca))
     }
 
     /// Gives float reductions the bits of a loop over the ranks in order, whatever the length or
     /// placement (`ALLHANDS_REPRODUCIBLE`). All ranks must choose the same.
     pub fn reproducible(self, on: bool) -> Self {
-        self.set(|it| it.reproducible = on)
+        self.change(|it| it.reproducible = on)
     }
 
     /// Compresses long float sums and means between hosts (`ALLHANDS_COMPRESSION`, else not). All
     /// ranks must choose the same. [`Group::compress`] overrides it for one call.
     pub fn compression(self, compression: crate::Compression) -> Self {
-        self.set(|it| it.compression = compression)
+        self.change(|it| it.compression = compression)
     }
 
     /// Whether it is a [mismatch](crate::ErrorKind::Mismatch) when ranks give one collective call
     /// different [labels](Group::label) (`ALLHANDS_CHECK_LABELS`). It is on by default, and all ranks
     /// must choose the same.
     pub fn check_labels(self, on: bool) -> Self {
-        self.set(|it| it.check_labels = on)
+        self.change(|it| it.check_labels = on)
     }
 
     /// Records arrival times for [`Group::stragglers`] (`ALLHANDS_STRAGGLERS`). All ranks must
     /// choose the same.
     pub fn stragglers(self, on: bool) -> Self {
-        self.set(|it| it.stragglers = on)
+        self.change(|it| it.stragglers = on)
     }
 
     /// The fewest ranks that [`Group::shrink`] may leave (`ALLHANDS_MIN_SIZE`, else 1).
     pub fn min_size(self, ranks: usize) -> Self {
-        self.set(|it| it.min_size = ranks)
+        self.change(|it| it.min_size = ranks)
     }
 
     /// Over how many TCP connections a long transfer is spread, from 1 to 16 (`ALLHANDS_STREAMS`, else 4
     /// between hosts and 1 within one). All ranks must choose the same.
     pub fn streams(self, count: usize) -> Self {
-        self.set(|it| it.streams = Some(count))
+        self.change(|it| it.streams = Some(count))
     }
 
     /// When TCP links are made (`ALLHANDS_MESH`). Without it, a job of up to 64 hosts makes all of
     /// them as it forms or regroups, and any other makes each on first use. All ranks must choose the
     /// same.
     pub fn mesh(self, mesh: Mesh) -> Self {
-        self.set(|it| it.mesh = Some(mesh))
+        self.change(|it| it.mesh = Some(mesh))
     }
 
     /// For a process that joins: asks for the place of a rank that was lost, by its number when the
     /// group was last whole (`ALLHANDS_REPLACES`). Once all such ranks are replaced, everyone has that
     /// number again, so sharded state can stay where it is.
     pub fn replaces(self, rank: usize) -> Self {
-        self.set(|it| it.replaces = Some(rank))
+        self.change(|it| it.replaces = Some(rank))
     }
 
     /// Says that the store is that of `torch.distributed`, so that a job with no other key is sealed.
     #[doc(hidden)]
     pub fn through_torch(self) -> Self {
-        self.set(|it| it.meets_through_torch = true)
+        self.change(|it| it.meets_through_torch = true)
     }
 
     /// Says that the ranks are on several hosts, whatever the launcher that started this one says.
     #[doc(hidden)]
     pub fn beyond_launch(self, on: bool) -> Self {
-        self.set(|it| it.is_beyond_launch = on)
+        self.change(|it| it.is_beyond_launch = on)
     }
 
     #[doc(hidden)]
     pub fn tuning(self, tuning: Tuning) -> Self {
-        self.set(|it| it.tuning = tuning)
+        self.change(|it| it.tuning = tuning)
     }
 
     /// With no `store`, the environment says where to meet and whether to join.

@@ -1,4 +1,8 @@
-//! The `ALLHANDS_*` variables, and what they parse to.
+//! A process's settings, and how they are read from the `ALLHANDS_*` variables.
+
+mod table;
+
+pub use table::setting_names;
 
 use crate::{Compression, Error, ErrorKind, Result, types::Tuning};
 use serde::{Deserialize, Serialize};
@@ -193,44 +197,15 @@ impl Settings {
     }
 
     fn read(variable: Variables<'_>) -> Result<Self> {
-        let usual = Self::default();
-        let text = |name| variable(name).map(|value| value.trim().to_owned());
-        let time = |name, usual| Ok::<_, Error>(parsed(variable, name, duration)?.unwrap_or(usual));
-        let transport = |text: &str| text.parse().map_err(|_| "`auto` or `tcp`");
-        let compression = |text: &str| text.parse().map_err(|_| "`none`, `bf16` or `int8`");
-        let count = |text: &str| text.parse().map_err(|_| "a whole number");
-        let mesh = |text: &str| match text {
-            "full" => Ok(Mesh::Full),
-            "lazy" => Ok(Mesh::Lazy),
-            _ => Err("`full` or `lazy`"),
-        };
-        Ok(Self {
-            job: text("ALLHANDS_JOB").unwrap_or_else(|| super::job_name::from_launcher(variable)),
-            transport: parsed(variable, "ALLHANDS_TRANSPORT", transport)?.unwrap_or_default(),
-            interface: text("ALLHANDS_INTERFACE"),
-            ports: parsed(variable, "ALLHANDS_PORTS", ports)?,
-            advertise: text("ALLHANDS_ADVERTISE"),
-            connect_timeout: time("ALLHANDS_CONNECT_TIMEOUT", usual.connect_timeout)?,
-            timeout: time("ALLHANDS_TIMEOUT", usual.timeout)?,
-            liveness_timeout: time("ALLHANDS_LIVENESS_TIMEOUT", usual.liveness_timeout)?,
-            encrypt: parsed(variable, "ALLHANDS_ENCRYPT", on_or_off)?,
-            tls: TlsFiles {
-                cert: text("ALLHANDS_TLS_CERT").map(PathBuf::from),
-                key: text("ALLHANDS_TLS_KEY").map(PathBuf::from),
-                ca: text("ALLHANDS_TLS_CA").map(PathBuf::from),
-            },
-            reproducible: switch(variable, "ALLHANDS_REPRODUCIBLE")?,
-            compression: parsed(variable, "ALLHANDS_COMPRESSION", compression)?.unwrap_or_default(),
-            check_labels: parsed(variable, "ALLHANDS_CHECK_LABELS", on_or_off)?
-                .unwrap_or(usual.check_labels),
-            stragglers: switch(variable, "ALLHANDS_STRAGGLERS")?,
-            record: variable("ALLHANDS_RECORD").map(PathBuf::from),
-            min_size: parsed(variable, "ALLHANDS_MIN_SIZE", count)?.unwrap_or(usual.min_size),
-            mesh: parsed(variable, "ALLHANDS_MESH", mesh)?,
-            streams: parsed(variable, "ALLHANDS_STREAMS", count)?,
-            replaces: parsed(variable, "ALLHANDS_REPLACES", count)?,
-            ..usual
-        })
+        let job = super::job_name::from_launcher(variable);
+        let mut settings = Self { job, ..Self::default() };
+        for setting in &table::TABLE {
+            let name = setting.variable();
+            if let Some(text) = variable(&name) {
+                setting.apply(&mut settings, &text, &name)?;
+            }
+        }
+        Ok(settings)
     }
 
     /// How long a connection may be idle before it is probed, so that firewalls remember it.
@@ -262,10 +237,10 @@ impl Settings {
 
 /// Refuses a variable that is a slip of the hand away from one of ours. Others may be the user's.
 fn check_spelling(name: &str) -> Result<()> {
-    const KNOWN: &str = "ADVERTISE CHECK_LABELS COMPRESSION CONNECT_TIMEOUT ENCRYPT INTERFACE JOB JOIN \
-        LIVENESS_TIMEOUT MESH MIN_SIZE PORTS RANK RECORD REPLACE_GLOO REPLACES REPRODUCIBLE \
-        RESTARTS SECRET SIZE STORE STRAGGLERS STREAMS TIMEOUT TLS_CA TLS_CERT TLS_KEY TRANSPORT";
-    if name.strip_prefix("ALLHANDS_").is_some_and(|it| KNOWN.split(' ').any(|known| known == it)) {
+    /// The variables that give a process its place in a job, and are no settings.
+    const OTHERS: [&str; 5] = ["JOIN", "RANK", "RESTARTS", "SIZE", "STORE"];
+    let known = || setting_names().map(str::to_ascii_uppercase).chain(OTHERS.map(String::from));
+    if name.strip_prefix("ALLHANDS_").is_some_and(|name| known().any(|known| known == name)) {
         return Ok(());
     }
     let upper = name.to_ascii_uppercase();
@@ -283,8 +258,8 @@ fn check_spelling(name: &str) -> Result<()> {
         let text = format!("{name} is not a setting: did you mean ALLHANDS_{meant}?");
         return Err(Error::new(ErrorKind::Setting, text));
     }
-    let distances = KNOWN.split(' ').map(|known| (strsim::osa_distance(typed, known), known));
-    match distances.filter(|&(slips, known)| slips <= known.len() / 5).min() {
+    let distances = known().map(|known| (strsim::osa_distance(typed, &known), known));
+    match distances.filter(|(slips, known)| *slips <= known.len() / 5).min() {
         Some((_, known)) => {
             let text = format!("{name} is not a setting: did you mean ALLHANDS_{known}?");
             Err(Error::new(ErrorKind::Setting, text))
@@ -301,44 +276,10 @@ pub(crate) fn variable(name: &str) -> Option<String> {
     (!value.trim().is_empty()).then_some(value)
 }
 
-fn parsed<T>(
-    variable: Variables<'_>,
-    name: &str,
-    parse: impl Fn(&str) -> Result<T, &'static str>,
-) -> Result<Option<T>> {
-    let Some(value) = variable(name) else { return Ok(None) };
-    parse(&value.trim().to_ascii_lowercase()).map(Some).map_err(|expected| {
-        Error::new(ErrorKind::Setting, format!("{name} is {value:?}, but must be {expected}"))
-    })
-}
-
+/// Reads a variable that is on or off, and off if it is unset.
 pub(crate) fn switch(variable: Variables<'_>, name: &str) -> Result<bool> {
-    Ok(parsed(variable, name, on_or_off)?.unwrap_or(false))
-}
-
-fn on_or_off(text: &str) -> Result<bool, &'static str> {
-    match text {
-        "1" | "true" | "yes" | "on" => Ok(true),
-        "0" | "false" | "no" | "off" => Ok(false),
-        _ => Err("1 or 0"),
-    }
-}
-
-fn duration(text: &str) -> Result<Duration, &'static str> {
-    let time = match text.parse() {
-        Ok(seconds) => Duration::try_from_secs_f64(seconds).ok(),
-        Err(_) => humantime::parse_duration(text).ok(),
-    };
-    let time = time.filter(|time| !time.is_zero());
-    time.map(|time| time.min(FOREVER)).ok_or("a duration above zero, such as 500ms, 30s or 5m")
-}
-
-fn ports(text: &str) -> Result<RangeInclusive<u16>, &'static str> {
-    let (low, high) = text.split_once(['-', ':']).unwrap_or((text, text));
-    match (low.trim().parse(), high.trim().parse()) {
-        (Ok(low), Ok(high)) if 0 < low && low <= high => Ok(low..=high),
-        _ => Err("a range of ports, such as 29500-29510"),
-    }
+    let Some(text) = variable(name) else { return Ok(false) };
+    table::on_or_off(&text).map_err(|expected| table::malformed(name, &text, expected))
 }
 
 #[cfg(test)]
