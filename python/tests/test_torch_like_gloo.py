@@ -44,6 +44,9 @@ def test_wait_tensor_waits_for_a_started_call(job: Job) -> None:
 def test_compiled_ddp_trains(job: Job) -> None:
     def body(rank: int) -> None:
         assert_trains(torch.compile(DistributedDataParallel(model()), backend="aot_eager"), rank)
+        compiled = [code.co_filename for seen in torch._dynamo.convert_frame.input_codes.seen if (code := seen())]
+        ours = [path for path in compiled if path.startswith(os.path.dirname(allhands.__file__))]
+        assert compiled and (not ours or torch.__version__ < "2.7"), "Dynamo has tried to compile the backend"
 
     world(job, 2, body)
 

@@ -6,6 +6,7 @@ Each patch leaves other backends as they were.
 import sys
 from collections.abc import Callable
 from functools import cache, partial, wraps
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -17,7 +18,7 @@ from torch.utils._pytree import tree_map_only
 
 from ._calls import Calls
 from ._options import HAS_BACKENDS
-from ._work import work_behind
+from ._work import Work, work_behind
 
 CUSTOM, _GLOO = dist.ProcessGroup.BackendType.CUSTOM, dist.ProcessGroup.BackendType.GLOO
 _CPU = torch.device("cpu")
@@ -57,6 +58,8 @@ def guard_registration() -> None:
 @cache
 def apply() -> None:
     """Applies the other patches, which nothing needs before our first group is made."""
+    _hide_from_compiler(Calls)
+    _hide_from_compiler(Work)
     _patch(DistributedDataParallel, "_register_builtin_comm_hook", _register_builtin_comm_hook)
     if not HAS_BACKENDS:
         return
@@ -71,6 +74,21 @@ def apply() -> None:
     for name in unforwarded:
         _forward_to_our_work(name)
     _let_lazy_views_through()
+
+
+def _hide_from_compiler(base: type[Any]) -> None:
+    """Inside `torch.compile`, Dynamo compiles any Python that C++ calls, as it would our methods when DDP's reducer
+    makes a call. That takes time, and on some versions fails. This marks the methods of `base` and its subclasses.
+    """
+    frames: Any = torch._C._dynamo.eval_frame
+    if not hasattr(frames, "set_code_exec_strategy"):  # PyTorch 2.6
+        return
+    skip_with_callees = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
+    for member in vars(base).values():
+        if isinstance(member, FunctionType):
+            frames.set_code_exec_strategy(member.__code__, skip_with_callees)
+    for subclass in base.__subclasses__():
+        _hide_from_compiler(subclass)
 
 
 def _patch(owner: Any, name: str, replacement: Callable[..., Any]) -> None:
