@@ -235,6 +235,8 @@ fn a_healthy_job_has_no_suspects_and_its_ranks_are_folded() {
 #[test]
 fn a_failed_job_gives_its_error() {
     let body = |group: &mut Group, _: &Rank| {
+        // An abort that came sooner could fail rank 0's connect. It may still fail its barrier.
+        let _ = group.barrier();
         if group.rank() == 1 {
             group.abort("no data")
         }
