@@ -117,7 +117,7 @@ def processes(
             "ALLHANDS_TRANSPORT": transport,
             "ALLHANDS_REPRODUCIBLE": str(int(variant == "reproducible")),
             "ALLHANDS_COMPRESSION": "int8" if variant == "int8" else "none",
-            "ALLHANDS_ENCRYPT": "1" if variant == "encrypted" else "",
+            "ALLHANDS_ENCRYPT": str(int(variant == "encrypted")),
             "VARIANT": variant,
         }
 
