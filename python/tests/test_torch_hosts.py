@@ -11,7 +11,9 @@ import pytest
 import torch
 import torch.distributed as dist
 
-import allhands.torch  # noqa: F401
+import allhands.torch
+
+pytestmark = pytest.mark.skipif(os.geteuid() != 0, reason="making hosts needs root")
 
 CLONE_NEWNET = 0x40000000
 EVERY_PROTOCOL = socket.htons(3)
@@ -67,7 +69,6 @@ class Capture(threading.Thread):
         return b"".join(self.packets)
 
 
-@pytest.mark.skipif(os.geteuid() != 0, reason="making hosts needs root")
 @pytest.mark.parametrize("encrypt", ["", "0"])
 def test_hosts_with_a_home_each_need_no_setting_and_show_data_only_with_encryption_off(job, encrypt):
     def body(rank):
@@ -86,3 +87,30 @@ def test_hosts_with_a_home_each_need_no_setting_and_show_data_only_with_encrypti
     for captured in job.fork(2, body):
         assert len(captured) > len(DATA)
         assert (DATA[:8] in captured) == (encrypt == "0")
+
+
+def bytes_sent():
+    row = next(line for line in Path("/proc/self/net/dev").read_text().splitlines() if "eth0:" in line)
+    return int(row.split(":")[1].split()[8])
+
+
+def test_the_hook_compresses_gradients_between_hosts_and_leaves_metrics_exact(job):
+    def body(rank):
+        become_host(job, rank)
+        dist.init_process_group("allhands")
+        inputs = torch.rand(2, 1 << 18, generator=torch.Generator().manual_seed(0))
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1 << 18, 1, bias=False))
+        model.register_comm_hook(allhands.torch.CompressionState("int8"), allhands.torch.compression_hook)
+        dist.barrier()
+        before = bytes_sent()
+        model(inputs[rank]).backward()
+        dist.barrier()
+        assert bytes_sent() - before < inputs[rank].nbytes / 2
+        torch.testing.assert_close(model.module.weight.grad[0], inputs.mean(0), atol=0.02, rtol=0)
+
+        metrics = inputs[rank].clone()
+        dist.all_reduce(metrics)
+        assert torch.equal(metrics, inputs.sum(0))
+        job.await_formed(rank, 2)
+
+    job.fork(2, body)
