@@ -4,7 +4,6 @@ use std::path::Path;
 use std::sync::Arc;
 
 use percent_encoding::percent_decode_str;
-use url::Url;
 
 use crate::backend::into_store;
 use crate::error::{Result, StoreError};
@@ -89,10 +88,11 @@ fn open_scheme(
     location: String,
     secret: Option<&str>,
 ) -> Result<Arc<dyn Store>> {
+    #[cfg(any(feature = "http", feature = "redis"))]
     let url = || parse(scheme, rest);
     match scheme {
         "file" => open_file_url(rest),
-        "tcp" => Ok(into_store(torch::Torch::new(&url()?)?, location)),
+        "tcp" => Ok(into_store(torch::Torch::new(rest)?, location)),
         #[cfg(feature = "http")]
         _ if scheme == "http" || (scheme == "https" && cfg!(feature = "https")) => {
             Ok(into_store(crate::http::store::Http::new(url()?, secret)?, location))
@@ -133,8 +133,9 @@ fn open_file_url(rest: &str) -> Result<Arc<dyn Store>> {
     open_folder(decode(path)?)
 }
 
-pub(crate) fn parse(scheme: &str, rest: &str) -> Result<Url> {
-    let url = Url::parse(&format!("{scheme}://{rest}")).map_err(StoreError::invalid)?;
+#[cfg(any(feature = "http", feature = "redis"))]
+pub(crate) fn parse(scheme: &str, rest: &str) -> Result<url::Url> {
+    let url = url::Url::parse(&format!("{scheme}://{rest}")).map_err(StoreError::invalid)?;
     if rest.starts_with('/') || url.host_str().is_none_or(str::is_empty) {
         return Err(StoreError::invalid("the URL names no host"));
     }

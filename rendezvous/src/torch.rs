@@ -4,6 +4,7 @@
 //! length and the bytes. The server has no error replies: it closes the connection.
 
 use std::io;
+use std::net::SocketAddr;
 use std::time::Duration;
 
 use async_trait::async_trait;
@@ -11,7 +12,6 @@ use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 use tokio::sync::OnceCell;
 use tokio::time::timeout;
-use url::Url;
 
 use crate::backend::Backend;
 use crate::error::{Result, StoreError, StoreErrorKind};
@@ -41,15 +41,26 @@ pub(crate) struct Torch {
 }
 
 impl Torch {
-    pub(crate) fn new(url: &Url) -> Result<Self> {
-        let (Some(host), Some(port)) = (url.host_str(), url.port()) else {
-            return Err(StoreError::invalid("expected tcp://host:port"));
-        };
-        let scope = match url.path().trim_matches('/') {
+    /// `rest` is `host:port[/scope]`. It is the only address in a build with no features, which
+    /// would otherwise need a parser of URLs and its Unicode tables.
+    pub(crate) fn new(rest: &str) -> Result<Self> {
+        let (address, path) = rest.split_once('/').unwrap_or((rest, ""));
+        if address.is_empty() {
+            return Err(StoreError::invalid("the URL names no host"));
+        }
+        let is_host_and_port = address.parse::<SocketAddr>().is_ok()
+            || address.split_once(':').is_some_and(|(host, port)| {
+                let is_plain = |c: char| c.is_ascii_alphanumeric() || "-._".contains(c);
+                !host.is_empty() && host.chars().all(is_plain) && port.parse::<u16>().is_ok()
+            });
+        if !is_host_and_port {
+            return Err(StoreError::invalid("expected tcp://host:port, with a port up to 65535"));
+        }
+        let scope = match path.trim_matches('/') {
             "" => "allhands".to_owned(),
             path => name::encode(path),
         };
-        Ok(Self { address: format!("{host}:{port}"), scope, current: OnceCell::new() })
+        Ok(Self { address: address.to_owned(), scope, current: OnceCell::new() })
     }
 
     fn key(&self, name: &str) -> Vec<u8> {
