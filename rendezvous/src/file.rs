@@ -6,6 +6,7 @@
 
 use std::fs::{self, File, Metadata};
 use std::io::{self, ErrorKind, Read, Write};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
@@ -82,7 +83,7 @@ impl Backend for Folder {
         // If the folder cannot be written, the first call says so.
         let Ok(made) = probe(&self.path) else { return true };
         self.probed.store(true, Ordering::Relaxed);
-        os::other_owner(&made).is_none() && os::mode(&made) & os::GROUP_AND_OTHERS == 0
+        os::other_owner(&made).is_none() && made.mode() & os::GROUP_AND_OTHERS == 0
     }
 
     async fn write_private(&self, name: &str, value: &[u8]) -> Result<()> {
@@ -104,7 +105,7 @@ impl Backend for Folder {
 /// Besides its owner's access, the file gets those bits of the folder's mode that are in `shared`.
 fn write(folder: &Path, file: &Path, value: &[u8], shared: u32) -> io::Result<()> {
     os::create_private_folders(folder)?;
-    let mode = os::OWNER_ONLY | (os::mode(&fs::metadata(folder)?) & shared);
+    let mode = os::OWNER_ONLY | (fs::metadata(folder)?.mode() & shared);
     let temporary = folder.join(name::temporary());
     fill(os::create_new(&temporary, mode)?, value)
         .and_then(|()| fs::rename(&temporary, file))
@@ -154,9 +155,9 @@ fn read_private(path: &Path) -> io::Result<Option<Vec<u8>>> {
     // Others may have chosen the contents of a file that they can write. Where they can rename files,
     // they could also put one here that this user has only copied, so it must look just like ours.
     let folder = fs::metadata(path.parent().unwrap_or(path))?;
-    let others_can_rename = os::mode(&folder) & os::OTHERS_WRITE != 0;
+    let others_can_rename = folder.mode() & os::OTHERS_WRITE != 0;
     let forbidden = if others_can_rename { os::GROUP_AND_OTHERS } else { os::OTHERS_WRITE };
-    Ok((os::mode(&metadata) & forbidden == 0).then_some(value))
+    Ok((metadata.mode() & forbidden == 0).then_some(value))
 }
 
 fn contents(file: File, path: &Path) -> io::Result<Vec<u8>> {

@@ -4,6 +4,7 @@
 
 use std::fs;
 use std::io::{self, ErrorKind, Read};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use crate::{file, name, os};
@@ -74,7 +75,7 @@ pub fn read(path: &Path) -> io::Result<String> {
         if let Some(owner) = os::other_owner(&metadata) {
             return Err(io::Error::other(format!("it belongs to another user (uid {owner})")));
         }
-        if os::mode(&metadata) & os::GROUP_AND_OTHERS != 0 {
+        if metadata.mode() & os::GROUP_AND_OTHERS != 0 {
             return Err(io::Error::other(
                 "other users may have read it, so delete it to get a new key",
             ));

@@ -1,4 +1,4 @@
-//! What the standard library does not offer on every system.
+//! The modes and owners of files, and other calls that are particular to Unix.
 
 use std::fs::{DirBuilder, File, Metadata};
 use std::io;
@@ -33,10 +33,6 @@ pub(crate) fn create_private_folders(path: &Path) -> io::Result<()> {
 /// Opens a file in a folder that others may write to, so it follows no link and waits for no pipe.
 pub(crate) fn open_untrusted(path: &Path) -> io::Result<File> {
     File::options().read(true).custom_flags(libc::O_NOFOLLOW | libc::O_NONBLOCK).open(path)
-}
-
-pub(crate) fn mode(metadata: &Metadata) -> u32 {
-    metadata.mode()
 }
 
 /// The owner's id, unless that is this process's user.

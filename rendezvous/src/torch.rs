@@ -41,8 +41,8 @@ pub(crate) struct Torch {
 }
 
 impl Torch {
-    /// `rest` is `host:port[/scope]`. It is the only address in a build with no features, which
-    /// would otherwise need a parser of URLs and its Unicode tables.
+    /// `rest` is `host:port[/scope]`. It is parsed by hand, so that a build with no features needs
+    /// neither a parser of URLs nor its Unicode tables.
     pub(crate) fn new(rest: &str) -> Result<Self> {
         let (address, path) = rest.split_once('/').unwrap_or((rest, ""));
         if address.is_empty() {

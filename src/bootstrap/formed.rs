@@ -17,7 +17,7 @@ use tokio::{
     time::{sleep, timeout},
 };
 
-/// For answering one late check-in.
+/// The time limit for answering one late check-in.
 const PATIENCE: Duration = Duration::from_secs(15);
 
 /// More late check-ins than this at once are dropped, and a real rank then tries again.

@@ -131,18 +131,24 @@ impl Request {
     }
 
     fn open_store(&mut self, url: &str, is_served_by_rank_0: bool) -> Result<()> {
-        // The store that rank 0 serves asks for the job's key, wherever that comes from.
-        let key =
-            is_served_by_rank_0.then(|| JobKey::for_open_store(&self.settings)).transpose()?;
-        let secret = key.as_ref().map(JobKey::secret).or(self.settings.secret());
-        self.use_store(rendezvous::open(url, secret)?)
+        if !is_served_by_rank_0 {
+            return self.use_store(rendezvous::open(url, self.settings.secret())?);
+        }
+        // The store that rank 0 serves is an open one, and asks for the job's key.
+        self.key = JobKey::for_open_store(&self.settings)?;
+        self.store = Some(self.under_job(rendezvous::open(url, Some(self.key.secret()))?));
+        Ok(())
     }
 
     fn use_store(&mut self, store: Arc<dyn Store>) -> Result<()> {
         let (key, store) = JobKey::choose(&self.settings, store)?;
         self.key = key;
-        self.store = Some(Arc::new(Prefixed::new(store, &self.settings.job)));
+        self.store = Some(self.under_job(store));
         Ok(())
+    }
+
+    fn under_job(&self, store: Arc<dyn Store>) -> Arc<dyn Store> {
+        Arc::new(Prefixed::new(store, &self.settings.job))
     }
 
     pub fn size(&self) -> usize {

@@ -29,12 +29,12 @@ pub(super) struct Arrival {
     stragglers: bool,
     mesh: Option<bool>,
     streams: Option<usize>,
-    /// The store may have led it to another job that has the same key.
+    /// Rank 0 compares the name, since a record may lead a process to another job with the same key.
     job: String,
 }
 
 impl Arrival {
-    /// Many times the size of one from a host with thousands of cores and addresses.
+    /// In bytes. It is many times the size of an arrival from a host with thousands of cores and addresses.
     const LONGEST: u32 = 1 << 20;
 
     pub async fn read(stream: &mut Connection) -> Option<Self> {
@@ -179,7 +179,7 @@ impl RendezvousClient {
             .endpoint
             .dial(contact, ServiceId { owner: contact.id, service }, rank, deadline)
             .await?;
-        // Its ranks may dial this process as soon as it has the arrival.
+        // The other ranks may dial this process as soon as rank 0 has its arrival.
         self.endpoint.keys.adopt(contact.id);
         frame::write(&mut stream, arrival)
             .await

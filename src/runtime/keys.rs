@@ -2,8 +2,8 @@
 //!
 //! Every connection proves a key. The process that writes a record (rank 0, or a parameter server)
 //! takes its key from the first [`Source`] that applies, and names that source in the record. A reader
-//! follows the record only to a source that no stranger can have chosen. If it cannot follow, it dials
-//! with its own key and is refused. So the key of a run that has died never fails a later job.
+//! follows the record only to a source that no stranger can have chosen. If it cannot follow, it still
+//! dials, and only a living writer refuses it. So the key of a run that has died never fails a later job.
 
 use super::{Contact, Id, private_folder};
 use crate::{

@@ -17,7 +17,7 @@ pub struct Options {
     /// Ask through this process, or through a rank that it has started [default: all jobs on this host]
     #[arg(long, value_parser = clap::value_parser!(u32).range(1..))]
     pid: Option<u32>,
-    /// Find the job through its store, from any host. ALLHANDS_SECRET must be the job's.
+    /// Find the job through its store, from any host. If the job has an ALLHANDS_SECRET, set the same.
     #[arg(long, value_name = "URL", conflicts_with = "pid")]
     store: Option<String>,
     /// The job's name [default: any; with --store, ALLHANDS_JOB, the scheduler's id or `default`]

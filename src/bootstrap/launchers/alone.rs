@@ -1,6 +1,6 @@
 //! Keeps a process from running as a group of one when its variables say that it has peers.
 
-use super::{ALLHANDS, FAMILIES, LAST_RESORTS, Launch, Variables};
+use super::{ALLHANDS, Launch, Variables, families};
 use crate::types::error::{Error, ErrorKind};
 
 /// Counts of processes or nodes that come from a launcher whose rank variable we do not read. The
@@ -28,10 +28,6 @@ pub(super) fn check(variables: &Variables, launch: Option<&Launch>) -> crate::Re
          (to 0 and 1, if it is meant to run alone)"
     );
     Err(Error::new(ErrorKind::Setting, text))
-}
-
-fn families() -> impl Iterator<Item = &'static super::Family> {
-    FAMILIES.iter().chain(&LAST_RESORTS)
 }
 
 fn count_without_rank(variables: &Variables) -> Option<String> {

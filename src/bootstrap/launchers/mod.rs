@@ -10,6 +10,7 @@ mod tests;
 
 use crate::runtime::private_folder;
 use crate::types::error::{Error, ErrorKind};
+use crate::types::job_name;
 use allhands_transports::host;
 use std::{fs, process};
 
@@ -216,6 +217,10 @@ const LAST_RESORTS: [Family; 9] = [
     },
 ];
 
+fn families() -> impl Iterator<Item = &'static Family> {
+    FAMILIES.iter().chain(&LAST_RESORTS)
+}
+
 const fn scheduler(rank: &'static str, size: &'static str) -> Family {
     Family { rank, size, scheduler: true, ..ALLHANDS }
 }
@@ -244,7 +249,7 @@ pub(crate) fn refuse_accidental_group_of_one(
 pub(crate) fn enclosing(variable: &dyn Fn(&str) -> Option<String>, size: usize) -> Enclosing {
     let variables = &Variables(variable);
     let mut found = Enclosing::default();
-    for family in FAMILIES.iter().chain(&LAST_RESORTS).filter(|it| it.is_present(variables)) {
+    for family in families().filter(|it| it.is_present(variables)) {
         let Ok(launched) = variables.number(family.size) else { continue };
         if (family.encloses)(launched, size) {
             let all_local = (family.all_local)(variables, launched);
@@ -334,7 +339,7 @@ impl Launch {
     /// the scheduler's could split a launch that spans several of its jobs.
     fn meet_at_launcher(&mut self, url: String) {
         self.store = Some(url);
-        self.job.get_or_insert_with(|| "default".to_owned());
+        self.job.get_or_insert_with(|| job_name::DEFAULT.to_owned());
     }
 
     /// Meets in this user's folder on this host.
